@@ -1,0 +1,1 @@
+"""Domain-first jobs for Python."""
