@@ -1,0 +1,109 @@
+"""What a schedule is, and how any schedule is asked for its instants."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime, tzinfo
+
+from deadpool.schedules.instants import LAST, ScheduleError, utc
+from deadpool.schedules.zones import parse_zone
+
+
+class Schedule(ABC):
+    """A set of instants, as a pure value: it reads no clock and does no I/O.
+
+    For a rule of your own, subclass this and write `next_after`. Give it a `tz` attribute (a name or a tzinfo) if
+    `run.scheduled_for`, `only` and `on_business_days` should use a zone other than UTC.
+    """
+
+    __slots__ = ()
+
+    @abstractmethod
+    def next_after(self, instant: datetime) -> datetime | None:
+        """The first instant strictly later than `instant`, in UTC; None if there are no more."""
+
+    def between(self, start: datetime, end: datetime) -> Iterator[datetime]:
+        """The instants after `start`, up to and including `end`, lazily and in UTC."""
+        return walk(self, utc(start, "between's start"), utc(end, "between's end"))
+
+    def __str__(self) -> str:
+        # The default repr holds an address, which differs from worker to worker.
+        return type(self).__name__ if type(self).__repr__ is object.__repr__ else repr(self)
+
+
+class Builtin(Schedule):
+    """A schedule of ours. It yields runs of instants, which is far cheaper than a search for each."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def _between(self, start: datetime, end: datetime) -> Iterator[datetime]:
+        """The instants in (start, end], in order. May overflow at the end of the calendar."""
+
+    @abstractmethod
+    def _key(self) -> tuple[object, ...]:
+        """What two schedules of one class must share to be equal."""
+
+    def _own_zone(self) -> tzinfo | None:
+        return None
+
+    def _anchored(self, at: datetime) -> Schedule:
+        return self
+
+    def next_after(self, instant: datetime) -> datetime | None:
+        try:
+            return next(self._between(utc(instant, "next_after's instant"), LAST), None)
+        except OverflowError:
+            return None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Builtin) and type(other) is type(self) and other._key() == self._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+
+def is_builtin(schedule: Schedule) -> bool:
+    """False also for a user's subclass of one of ours that writes its own `next_after`."""
+    return type(schedule).next_after is Builtin.next_after
+
+
+def following(schedule: Schedule, instant: datetime) -> datetime | None:
+    """Call `next_after`, and refuse an answer that would stall or mislead the caller."""
+    instant = utc(instant, "next_after's instant")
+    answer = schedule.next_after(instant)
+    if answer is None:
+        return None
+    asked = f"{type(schedule).__name__}.next_after({instant.isoformat()})"
+    answer = utc(answer, asked)
+    if answer <= instant:
+        raise ScheduleError(f"{asked} is {answer.isoformat()}; return a strictly later instant, or None for no more")
+    return answer
+
+
+def walk(schedule: Schedule, start: datetime, end: datetime) -> Iterator[datetime]:
+    """`between`, for bounds that are already in UTC."""
+    if isinstance(schedule, Builtin) and is_builtin(schedule):
+        with suppress(OverflowError):
+            yield from schedule._between(start, end)
+        return
+    while start < end and (instant := following(schedule, start)) and instant <= end:
+        yield instant
+        start = instant
+
+
+def own_zone(schedule: Schedule) -> tzinfo | None:
+    if isinstance(schedule, Builtin):
+        return schedule._own_zone()
+    zone = getattr(schedule, "tz", None)
+    return zone if zone is None or isinstance(zone, tzinfo) else parse_zone(zone, f"{type(schedule).__name__}.tz")
+
+
+def zone_of(schedule: Schedule) -> tzinfo:
+    """The zone that a schedule's instants are shown in; UTC if it has none."""
+    return own_zone(schedule) or UTC
+
+
+def anchored(schedule: Schedule, at: datetime) -> Schedule:
+    """The same schedule, with each `Every` in it that has no anchor counting from `at`."""
+    return schedule._anchored(utc(at, "the anchor")) if isinstance(schedule, Builtin) else schedule

@@ -1,0 +1,105 @@
+"""Times of day and weekdays as people type them, and values in words."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, time, timedelta
+
+from deadpool.schedules.instants import TICK, ScheduleError
+
+Times = str | time | Iterable[str | time]
+Weekdays = str | Iterable[str]
+
+WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+
+_LONGEST_RULE = 64 * 1024
+_TIME = re.compile(r"(\d\d?)(?::([0-5]\d)(?::([0-5]\d))?)? ?(?:([ap])\.?m\.?)?", re.ASCII)
+_NAMED_TIMES = {"midnight": "00:00", "noon": "12:00"}
+_UNITS = {"day": 86_400_000_000, "hour": 3_600_000_000, "minute": 60_000_000, "second": 1_000_000}
+
+
+def rule_text(value: object, what: str, example: str) -> str:
+    if not isinstance(value, str):
+        raise ScheduleError(f"{what} is {value!r}; use a string, such as {example!r}")
+    if len(value.encode(errors="replace")) > _LONGEST_RULE:
+        raise ScheduleError(f"{what} is over 64 KiB ({value[:40]!r}...); shorten it")
+    return value.lstrip("\ufeff").strip()
+
+
+def choice(value: object, choices: Sequence[str], what: str) -> str:
+    if isinstance(value, str) and (word := value.strip().lower()) in choices:
+        return word
+    raise ScheduleError(f"{what} is {value!r}; use {listed(map(repr, choices), 'or')}")
+
+
+def parse_times(values: object, what: str) -> tuple[int, ...]:
+    """Times of day, as sorted seconds since midnight."""
+    times = {_parse_time(value, what) for value in _items(values)}
+    if not times:
+        raise ScheduleError(f"{what} is missing; give a time of day, such as '07:00'")
+    return tuple(sorted(times))
+
+
+def _parse_time(value: object, what: str) -> int:
+    if isinstance(value, time):
+        if value.tzinfo or value.microsecond:
+            raise ScheduleError(f"{what} is {value!r}; use a time in whole seconds, and give its zone as tz=")
+        return value.hour * 3600 + value.minute * 60 + value.second
+    text = " ".join(value.lower().split()) if isinstance(value, str) else ""
+    if match := _TIME.fullmatch(_NAMED_TIMES.get(text, text)):
+        hour, rest, half = int(match[1]), int(match[2] or 0) * 60 + int(match[3] or 0), match[4]
+        if half and 1 <= hour <= 12:
+            return (hour % 12 + (12 if half == "p" else 0)) * 3600 + rest
+        if not half and match[2] and hour < 24:  # A bare "7" could be morning or evening.
+            return hour * 3600 + rest
+    raise ScheduleError(f"{what} is {value!r}; write a time from '00:00' to '23:59:59', such as '07:00' or '7pm'")
+
+
+def parse_weekdays(values: object, what: str) -> tuple[int, ...]:
+    """Names and ranges of names, as sorted numbers from 0 for Monday."""
+    days: set[int] = set()
+    for value in _items(values):
+        ends = re.split("[-\N{EN DASH}]", value, maxsplit=1) if isinstance(value, str) else [""]
+        first, last = _weekday(ends[0]), _weekday(ends[-1])
+        if first is None or last is None:  # Numbers too: conventions differ on which day is 0 or 1.
+            raise ScheduleError(f"{what} is {value!r}; name the day, such as 'mon', 'Monday' or 'mon-fri'")
+        days.update((first + step) % 7 for step in range((last - first) % 7 + 1))
+    return tuple(sorted(days))
+
+
+def _weekday(text: str) -> int | None:
+    text = text.strip().rstrip(".").title()
+    return next((day for day, name in enumerate(WEEKDAYS) if len(text) > 1 and f"{name}s".startswith(text)), None)
+
+
+def _items(value: object) -> Iterator[object]:
+    """Flatten one value, a list of them, or text with commas."""
+    if isinstance(value, str):
+        yield from (item.strip() for item in value.split(","))
+    elif isinstance(value, Iterable) and not isinstance(value, bytes):
+        for item in value:
+            yield from _items(item)
+    elif value is not None:
+        yield value
+
+
+def listed(words: Iterable[str], joint: str = "and") -> str:
+    *others, last = words
+    return f"{', '.join(others)} {joint} {last}" if others else last
+
+
+def clock_text(seconds: int) -> str:
+    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}" + (f":{seconds % 60:02}" if seconds % 60 else "")
+
+
+def instant_text(instant: datetime) -> str:
+    return f"{instant.replace(tzinfo=None).isoformat(' ')} UTC"
+
+
+def duration_text(duration: timedelta) -> str:
+    words, left = [], duration // TICK
+    for unit, size in _UNITS.items():
+        whole, left = divmod(left, size)
+        amount = f"{whole}.{left:06}".rstrip("0") if unit == "second" and left else str(whole)
+        if amount != "0":
+            words.append(f"{amount} {unit}" + ("" if amount == "1" else "s"))
+    return " ".join(words)
