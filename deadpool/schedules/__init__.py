@@ -5,6 +5,7 @@ from deadpool.schedules.calendars import Daily, Monthly, Weekly
 from deadpool.schedules.cron import Cron
 from deadpool.schedules.elapsed import Every, Once
 from deadpool.schedules.instants import ScheduleError, utc
+from deadpool.schedules.rrule import RRule
 from deadpool.schedules.windows import count_between, newest_between
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "Every",
     "Monthly",
     "Once",
+    "RRule",
     "Schedule",
     "ScheduleError",
     "Weekly",

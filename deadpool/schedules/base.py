@@ -1,11 +1,13 @@
 """What a schedule is, and how any schedule is asked for its instants."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, date, datetime, timedelta, tzinfo
+from typing import Literal
 
 from deadpool.schedules.instants import LAST, ScheduleError, utc
+from deadpool.schedules.text import Weekdays
 from deadpool.schedules.zones import parse_zone
 
 
@@ -25,6 +27,43 @@ class Schedule(ABC):
     def between(self, start: datetime, end: datetime) -> Iterator[datetime]:
         """The instants after `start`, up to and including `end`, lazily and in UTC."""
         return walk(self, utc(start, "between's start"), utc(end, "between's end"))
+
+    # Combinations are schedules themselves, so their modules import this one and are imported late here.
+
+    def __or__(self, other: "Schedule") -> "Schedule":
+        """The instants of both schedules. One that they share occurs once."""
+        from deadpool.schedules.combinations import Union
+
+        return Union(self, other) if isinstance(other, Schedule) else NotImplemented
+
+    def only(self, predicate: Callable[[datetime], object]) -> "Schedule":
+        """The instants that `predicate` accepts. It sees each one in the schedule's zone."""
+        from deadpool.schedules.combinations import Only
+
+        return Only(self, predicate)
+
+    def during(self, start: datetime | None = None, end: datetime | None = None) -> "Schedule":
+        """The instants from `start` to `end`, both included. None leaves that side open."""
+        from deadpool.schedules.combinations import During
+
+        return During(self, start, end)
+
+    def jitter(self, most: timedelta) -> "Schedule":
+        """Each instant, delayed by up to `most` but never as far as the next. Every worker gets the same delays."""
+        from deadpool.schedules.combinations import Jitter
+
+        return Jitter(self, most)
+
+    def on_business_days(
+        self,
+        holidays: Container[date] = (),
+        weekend: Weekdays = ("sat", "sun"),
+        roll: Literal["next", "previous"] | None = None,
+    ) -> "Schedule":
+        """Drop the instants on closed days, or `roll` them to the same time on the next or previous open day."""
+        from deadpool.schedules.business import BusinessDays
+
+        return BusinessDays(self, holidays, weekend, roll)
 
     def __str__(self) -> str:
         # The default repr holds an address, which differs from worker to worker.
@@ -49,6 +88,10 @@ class Builtin(Schedule):
 
     def _anchored(self, at: datetime) -> Schedule:
         return self
+
+    def _asked_for(self, instant: datetime, zone: tzinfo) -> set[datetime]:
+        """The wall times in `zone` that a gap turned into `instant`; empty when no gap played a part."""
+        return set()
 
     def next_after(self, instant: datetime) -> datetime | None:
         try:
@@ -102,6 +145,10 @@ def own_zone(schedule: Schedule) -> tzinfo | None:
 def zone_of(schedule: Schedule) -> tzinfo:
     """The zone that a schedule's instants are shown in; UTC if it has none."""
     return own_zone(schedule) or UTC
+
+
+def asked_for(schedule: Schedule, instant: datetime, zone: tzinfo) -> set[datetime]:
+    return schedule._asked_for(instant, zone) if isinstance(schedule, Builtin) else set()
 
 
 def anchored(schedule: Schedule, at: datetime) -> Schedule:

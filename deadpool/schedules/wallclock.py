@@ -43,7 +43,7 @@ _FOLDS = {
     "last": "a repeated time runs the second time",
     "both": "a repeated time runs twice",
 }
-_CALENDAR_CYCLE = 400  # Years. A rule that fell into this many gaps in a row always will.
+CALENDAR_CYCLE = 400  # Years. What does not happen in that many, or in that many gaps, never does.
 
 
 class WallClock(Builtin):
@@ -85,7 +85,7 @@ class WallClock(Builtin):
     def _instants(self, after: datetime) -> Iterator[datetime]:
         since, change = wall_in(after, self._zone), change_around(after, self._zone)
         barren = 0
-        while barren < _CALENDAR_CYCLE:
+        while barren < CALENDAR_CYCLE:
             barren += 1
             if change:
                 for instant in ascending(merge(*self._passes(change, after)), after):
@@ -118,6 +118,15 @@ class WallClock(Builtin):
 
     def _walls_within(self, start: datetime, stop: datetime) -> Iterator[datetime]:
         return takewhile(stop.__gt__, self._walls(start - TICK))
+
+    def _asked_for(self, instant: datetime, zone: tzinfo) -> set[datetime]:
+        change = change_around(instant, zone) if str(zone) == str(self._zone) else None
+        if change and change.is_gap and self._gap == "end" and instant == change.at:
+            return set(self._walls_within(change.start, change.stop + TICK))
+        if change and change.is_gap and self._gap == "shift":
+            readings = wall_at(instant, change.before), wall_at(instant, change.after)
+            return {wall for wall in readings if any(self._walls_within(wall, wall + TICK))}
+        return set()
 
     def _own_zone(self) -> tzinfo:
         return self._zone

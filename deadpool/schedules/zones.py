@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta, tzinfo
 from difflib import get_close_matches
 from functools import cache, lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -110,6 +111,14 @@ def change_between(early: datetime, late: datetime, zone: tzinfo) -> Change:
         middle = early + seconds // 2 * SECOND
         early, late = (middle, late) if offset_at(middle, zone) == before else (early, middle)
     return Change(late, before, offset_at(late, zone))
+
+
+def changes(zone: tzinfo, years: range) -> list[Change]:
+    """A zone's changes in some years. Two within a week that undo each other may be missed."""
+    start, stop = datetime(years.start, 1, 1, tzinfo=UTC), datetime(years.stop, 1, 1, tzinfo=UTC)
+    weeks = [start + timedelta(days) for days in range(0, (stop - start).days + 7, 7)]
+    readings = pairwise((week, offset_at(week, zone)) for week in weeks)
+    return [change_between(early, late, zone) for (early, before), (late, after) in readings if before != after]
 
 
 def change_over(wall: datetime, zone: tzinfo) -> Change | None:

@@ -1,0 +1,164 @@
+"""RFC 5545 recurrence rules: where one begins and ends, and the dates added to it and taken from it."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from datetime import MAXYEAR, date, datetime, time, tzinfo
+from heapq import merge
+from itertools import islice
+from zoneinfo import ZoneInfo
+
+from deadpool.schedules.icalendar import moment_text, parse_event, rule_line, rule_words
+from deadpool.schedules.instants import DAY, LAST, SECOND, ScheduleError, ascending, shifted, utc
+from deadpool.schedules.recurrence import Recurrence
+from deadpool.schedules.text import clock_text, listed, rule_text
+from deadpool.schedules.wallclock import CALENDAR_CYCLE, EARLIEST, Day, Fold, Gap, WallClock
+from deadpool.schedules.zones import parse_zone, wall_in
+
+_MOST_COUNTED_DAYS = 100_000
+
+
+class RRule(WallClock):
+    """An RFC 5545 rule, such as "FREQ=MONTHLY;BYDAY=-1FR", with any DTSTART, RDATE and EXDATE lines.
+
+    It needs a `start` and a `tz`, as arguments or from DTSTART; a naive `start` is read in `tz`. As in the RFC, a time
+    that a clock change skips moves by the gap's length and one that occurs twice runs the first time. `gap` and `fold`
+    change that, as they do for `Daily`.
+    """
+
+    __slots__ = ("_added", "_last_wall", "_recurrence", "_removed", "_rule", "_start", "_until")
+
+    def __init__(
+        self,
+        text: str,
+        *,
+        start: date | None = None,
+        tz: str | tzinfo | None = None,
+        gap: Gap | None = None,
+        fold: Fold | None = None,
+    ) -> None:
+        event = parse_event(rule_text(text, "RRule's text", "FREQ=WEEKLY;BYDAY=MO"))
+        starts = [*event.moments["DTSTART"], *([] if start is None else [start])]
+        super().__init__(_zone_for(tz, starts), gap, fold, ("shift", "first"))
+        self._rule, self._start = event.rule, _one_start(starts, self._zone)
+        self._recurrence = Recurrence(self._rule, self._start)
+        self._added = tuple(sorted(set(map(self._resolved, event.moments["RDATE"]))))
+        self._removed = frozenset(map(self._excluded, event.moments["EXDATE"]))
+        self._last_wall, self._until = self._end()
+        if not any(self._pattern(self._start.date(), self._start.year + CALENDAR_CYCLE)):
+            raise ScheduleError(f"RRule {rule_line(self._rule)!r} never fires from {self._start}; check its parts")
+        if self._rule.count:
+            self._last_wall = self._counted_end(self._rule.count)
+        if self.next_after(EARLIEST) is None:
+            raise ScheduleError(f"RRule {self._text()!r} never fires from {self._start}; check its end and exclusions")
+
+    def _end(self) -> tuple[datetime, datetime]:
+        """The last wall time and the last instant that UNTIL allows."""
+        until = self._rule.until or date.max
+        if not isinstance(until, datetime):
+            return datetime.combine(until, time.max), LAST
+        return (shifted(until, DAY).replace(tzinfo=None), until) if until.tzinfo else (until, LAST)
+
+    def _counted_end(self, count: int) -> datetime:
+        """The wall time of the last of `count` occurrences, found once so that no search has to count."""
+        days = self._pattern(self._start.date(), MAXYEAR)
+        for day, times in islice(days, _MOST_COUNTED_DAYS):
+            if count <= len(times):
+                return datetime.combine(day, time()) + times[count - 1] * SECOND
+            count -= len(times)
+        if any(days):
+            raise ScheduleError(f"RRule's COUNT={self._rule.count} lasts for centuries; leave COUNT out for no end")
+        return datetime.max
+
+    def _pattern(self, first: date, last_year: int) -> Iterator[Day]:
+        """The rule's days and times, cut to its start and its last wall time."""
+        start, last = self._start, self._last_wall
+        for day, times in self._recurrence.days(max(first, start.date()), min(last_year, last.year)):
+            if day > last.date():
+                return
+            if day == start.date():
+                times = times[bisect_left(times, _seconds(start)) :]
+            if day == last.date():
+                times = times[: bisect_right(times, _seconds(last))]
+            if times:
+                yield day, times
+
+    def _days(self, first: date) -> Iterator[Day]:
+        return (day for day in self._pattern(first, MAXYEAR) if day[0] not in self._removed)
+
+    def _walls(self, since: datetime) -> Iterator[datetime]:
+        return (wall for wall in super()._walls(since) if wall not in self._removed)
+
+    def _between(self, start: datetime, end: datetime) -> Iterator[datetime]:
+        instants = super()._between(start, min(end, self._until))
+        if self._added:
+            added = self._added[bisect_right(self._added, start) : bisect_right(self._added, end)]
+            instants = ascending(merge(instants, filter(self._is_kept, added)), start)
+        return (instant for instant in instants if instant not in self._removed)
+
+    def _is_kept(self, instant: datetime) -> bool:
+        wall = wall_in(instant, self._zone)
+        return wall not in self._removed and wall.date() not in self._removed
+
+    def _resolved(self, moment: date) -> datetime:
+        """The instant of an RDATE. A bare date takes the start's time of day."""
+        at = moment if isinstance(moment, datetime) else datetime.combine(moment, self._start.time())
+        return utc(at.replace(tzinfo=at.tzinfo or self._zone), "RRule's RDATE")
+
+    def _excluded(self, moment: date) -> date:
+        """An EXDATE as a whole day, a wall time of this zone, or an instant."""
+        if not isinstance(moment, datetime) or not moment.tzinfo:
+            return moment
+        return moment.replace(tzinfo=None) if str(moment.tzinfo) == str(self._zone) else utc(moment, "RRule's EXDATE")
+
+    def _text(self) -> str:
+        dates = {"RDATE": self._added, "EXDATE": self._removed}
+        lines = (f"{name}:{','.join(sorted(map(moment_text, values)))}" for name, values in dates.items() if values)
+        return "\n".join([rule_line(self._rule), *lines])
+
+    def _arguments(self) -> str:
+        return f"{self._text()!r}, start={self._start!r}"
+
+    def _words(self) -> str:
+        words = [rule_words(self._rule), f"from {self._start.date()} {clock_text(_seconds(self._start))}"]
+        if self._rule.until:
+            words.append(f"until {self._rule.until}".replace("+00:00", " UTC"))
+        if self._rule.count:
+            words.append(f"{self._rule.count} in all")
+        words += [
+            f"{len(dates)} {verb}" for verb, dates in (("added", self._added), ("excluded", self._removed)) if dates
+        ]
+        return ", ".join(words)
+
+
+def _seconds(wall: datetime) -> int:
+    return wall.hour * 3600 + wall.minute * 60 + wall.second
+
+
+def _zone_for(tz: object, starts: list[date]) -> tzinfo:
+    """`tz`, or else the start's zone. A start in UTC or at a fixed offset contradicts no `tz`."""
+    own = [start.tzinfo for start in starts if isinstance(start, datetime) and start.tzinfo]
+    if not starts:
+        raise ScheduleError("RRule's start is missing; give start=datetime(...) or a DTSTART line, so workers agree")
+    zone = parse_zone(own[0] if tz is None and own else tz, "RRule's tz")
+    for other in own:
+        if isinstance(other, ZoneInfo) and str(other) not in ("UTC", str(zone)):
+            raise ScheduleError(f"RRule's start is in {other} but its tz is {zone}; name one zone")
+    return zone
+
+
+def _one_start(starts: list[date], zone: tzinfo) -> datetime:
+    walls = sorted({_wall(start, zone) for start in starts})
+    if len(walls) > 1:
+        raise ScheduleError(f"RRule starts at {listed(map(str, walls))}; give one start= or one DTSTART line")
+    return walls[0]
+
+
+def _wall(start: date, zone: tzinfo) -> datetime:
+    if not isinstance(start, date):
+        raise ScheduleError(f"RRule's start is {start!r}; use a datetime, such as datetime(2030, 1, 31, 9, 0)")
+    at = start if isinstance(start, datetime) else datetime.combine(start, time())
+    if not 1 < at.year < MAXYEAR:
+        raise ScheduleError(f"RRule's start is {start!r}; use a year from 2 to {MAXYEAR - 1}")
+    if at.tzinfo and str(at.tzinfo) != str(zone):
+        at = at.astimezone(zone)
+    return at.replace(tzinfo=None, microsecond=0, fold=0)
