@@ -13,7 +13,7 @@ from deadpool.schedules.cron import Cron
 from deadpool.schedules.instants import DAY, TICK, ScheduleError, ascending, shifted
 from deadpool.schedules.text import WEEKDAYS, Weekdays, choice, listed, parse_weekdays
 from deadpool.schedules.wallclock import EARLIEST
-from deadpool.schedules.zones import first_instant, offset_at, wall_in
+from deadpool.schedules.zones import change_between, first_instant, offset_at, wall_in
 
 _LONGEST_CLOSURE = 366  # Days in a row.
 _MOST_DROPPED = 2000  # Closed days in a row that have instants, before we conclude that all of them are.
@@ -84,17 +84,22 @@ class BusinessDays(Refinement):
     def _rolled(self, source: date, target: date, start: datetime, zone: tzinfo) -> Iterator[datetime]:
         """The instants of `source`, in order, at the same times of day on `target`."""
         eve, last = _dawn(source, zone) - TICK, _dawn(source + DAY, zone) - TICK
+        since = max(eve, first_instant(wall_in(start, zone) - (target - source), zone))
+
+        def moved(wall: datetime) -> datetime:
+            return first_instant(datetime.combine(target, wall.time()), zone)
+
+        def plainly(after: datetime, until: datetime) -> Iterator[datetime]:
+            return (moved(wall_in(at, zone)) for at in walk(self._base, max(after, since), until))
+
         if offset_at(eve, zone) == offset_at(last, zone):
-            since = max(eve, first_instant(wall_in(start, zone) - (target - source), zone))
-            return (first_instant(wall_in(at, zone) + (target - source), zone) for at in walk(self._base, since, last))
-        # On the day of a clock change, 02:30 may have run at 03:00. It must roll as 02:30, or it would not merge with
-        # the open day's own 02:30.
-        walls = {
-            wall
-            for at in walk(self._base, eve, last)
-            for wall in asked_for(self._base, at, zone) or [wall_in(at, zone)]
-        }
-        return iter(sorted(first_instant(datetime.combine(target, wall.time()), zone) for wall in walls))
+            return plainly(eve, last)
+        # Around a clock change, times of day are out of order, and 02:30 may have run at 03:00. It must roll as 02:30,
+        # or it would not merge with the open day's own 02:30.
+        change = change_between(eve, last, zone)
+        early, late = max(eve, change.at - change.length - TICK), min(last, change.at + change.length)
+        asked = (asked_for(self._base, at, zone) or [wall_in(at, zone)] for at in walk(self._base, early, late))
+        return merge(plainly(eve, early), sorted(moved(wall) for walls in asked for wall in walls), plainly(late, last))
 
     def _key(self) -> tuple[object, ...]:
         return self._base, self._weekend, self._roll, self._holidays
