@@ -1,1 +1,47 @@
-"""Domain-first jobs for Python."""
+"""Domain-first jobs for Python. These names, `deadpool.testing`, `deadpool.alembic` and `deadpool.web` are the API."""
+
+from deadpool.model.errors import GiveUp, JobCancelled, JobTimeout, PolicyError, Snooze, WorkerLost
+from deadpool.model.intent import Intent
+from deadpool.model.job import IntentJob, Job
+from deadpool.model.policies import AfterEach, AtMost, CatchUp, Quota, Rate, RunLatest, SkipMissed
+from deadpool.model.records import Event, Health, JobStatus, Occurrence
+from deadpool.model.retry import Retry
+from deadpool.model.run import Batch, Run
+from deadpool.pool import Deadpool
+from deadpool.schedules import Cron, Daily, Every, Monthly, Once, RRule, Schedule, ScheduleError, Weekly
+
+__all__ = [
+    "AfterEach",
+    "AtMost",
+    "Batch",
+    "CatchUp",
+    "Cron",
+    "Daily",
+    "Deadpool",
+    "Event",
+    "Every",
+    "GiveUp",
+    "Health",
+    "Intent",
+    "IntentJob",
+    "Job",
+    "JobCancelled",
+    "JobStatus",
+    "JobTimeout",
+    "Monthly",
+    "Occurrence",
+    "Once",
+    "PolicyError",
+    "Quota",
+    "RRule",
+    "Rate",
+    "Retry",
+    "Run",
+    "RunLatest",
+    "Schedule",
+    "ScheduleError",
+    "SkipMissed",
+    "Snooze",
+    "Weekly",
+    "WorkerLost",
+]

@@ -1,0 +1,37 @@
+"""For applications whose migrations are Alembic's."""
+
+from typing import Any, Literal
+
+from deadpool.model.intent import DONE, PENDING, job_columns, job_indexes
+from deadpool.store import tables
+
+__all__ = ["adopt", "include_name"]
+
+
+def include_name(name: str | None, type_: str, parent_names: object = None) -> bool:
+    """Pass as `context.configure(include_name=...)`, so that autogenerate does not drop Deadpool's own tables."""
+    return not (type_ == "table" and name in tables.metadata.tables)
+
+
+def adopt(
+    op: Any, table: str, *, existing: Literal["done", "pending"], tenant: str | None = None, schema: str | None = None
+) -> None:
+    """Add the `Intent` columns and indexes to a table that has rows already.
+
+    `existing` says whether those rows are history ("done") or work ("pending"). `tenant` is the name of the
+    column behind the model's `__tenant__`.
+    """
+    if existing not in (DONE, PENDING):
+        raise ValueError(f'existing is {existing!r}; use "done" to keep the rows as history, or "pending" to run them')
+    state, *others = job_columns()
+    # The rows get their state from the column's first default, so none is rewritten and history is never pending.
+    first = type(state)(state.name, state.type, nullable=False, server_default=existing)
+    op.add_column(table, first, schema=schema)
+    # SQLite can neither change a default nor add one that reads the clock, so there Alembic copies the table.
+    recreate = "always" if op.get_context().dialect.name == "sqlite" else "never"
+    with op.batch_alter_table(table, schema=schema, recreate=recreate) as batch:
+        batch.alter_column(state.name, server_default=PENDING, existing_type=state.type, existing_nullable=False)
+        for column in others:
+            batch.add_column(column)
+    for index in job_indexes(table, tenant):
+        op.create_index(index.name, table, list(index.columns), schema=schema, postgresql_where=index.condition())

@@ -1,0 +1,1 @@
+"""Enforces what jobs declare. Holds no policy and no SQL."""

@@ -1,0 +1,130 @@
+"""Sizes claims to what this worker can start soon, and gives each job its turn."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping
+from datetime import datetime
+
+from deadpool.executor import verdicts
+from deadpool.executor.holdings import Holdings
+from deadpool.executor.lane import HORIZON, Crew, Lane
+from deadpool.executor.setting import Setting
+from deadpool.executor.turns import Turns
+from deadpool.model.intent import PENDING
+from deadpool.store import claims, loading, placing
+from deadpool.store.limits import Want
+from deadpool.store.queue import Claim
+
+MOST_UNRECORDED = 2000
+
+
+class Claimer:
+    def __init__(self, setting: Setting, holdings: Holdings, lanes: Mapping[str, Lane]) -> None:
+        self._setting, self._holdings, self._lanes = setting, holdings, lanes
+        tenanted = [lane for lane in lanes.values() if lane.spec.model and lane.queue.tenant is not None]
+        self.turns = {lane: Turns(setting, lane) for lane in tenanted}
+        self._turn = itertools.count(1)
+        self.errors: dict[str, Exception] = {}
+
+    def step(self) -> bool:
+        """Make one claim for each job that has work and a turn. Returns whether any was made."""
+        due = sorted((lane for lane in self._lanes.values() if lane.due), key=lambda lane: lane.last_turn)
+        portions: dict[Lane, int] = {}
+        if due and self._holdings.recorder.backlog() < MOST_UNRECORDED:
+            for crew in {lane.crew for lane in due}:
+                hungry = [lane for lane in due if lane.crew is crew and len(lane.waiting) <= lane.low_water]
+                portions |= self._portions(crew, hungry)
+        # Even with no thread free, a new occurrence must be held against its limit, or overlaps would pile up.
+        in_ledger = {
+            lane: portions.get(lane, 0)
+            for lane in due
+            if lane.spec.model is None and (lane in portions or (lane.news and lane.spec.skips_overlap))
+        }
+        claims = [in_ledger] * bool(in_ledger) + [{lane: n} for lane, n in portions.items() if lane.spec.model]
+        for each in claims:
+            self._try_claim(each)
+        return bool(claims)
+
+    def _portions(self, crew: Crew, lanes: list[Lane]) -> dict[Lane, int]:
+        """How many calls each lane may claim. One that does not fit holds up the rest, and so cannot starve."""
+        room = crew.room(self._setting.clock.monotonic()) + 1e-9
+        even = room / max(len(lanes), 1)
+        portions: dict[Lane, int] = {}
+        for lane in lanes:
+            calls = min(int(min(room, max(even, lane.cost)) / lane.cost), lane.spec.batch_size)
+            if not lane.spec.recoveries:
+                # A row that is claimed and not yet started would be failed if this worker died.
+                busy = sum(attempt.crew is crew for attempt in self._holdings.active()) + sum(portions.values())
+                calls = min(calls, crew.size - busy)
+            if calls < 1:
+                break
+            limit = lane.spec.concurrency
+            portions[lane] = calls
+            room -= min(calls, limit.n if limit else calls) * lane.cost
+        return portions
+
+    def _try_claim(self, portions: dict[Lane, int]) -> None:
+        for lane, calls in portions.items():
+            # Cleared first, so that a hint which comes during the claim is not lost.
+            lane.due, lane.news, lane.claiming = False, False, True
+            if calls:
+                lane.last_turn = next(self._turn)
+                ahead = min(lane.spec.batch_size, int(lane.crew.size * HORIZON / lane.cost / 2))
+                lane.low_water = 0 if lane.spec.batched else ahead
+        first = next(iter(portions))
+        try:
+            if first.spec.model:
+                self._claim_intents(first, portions[first])
+            else:
+                self._claim_occurrences(portions)
+            self.errors.pop(first.queue.table.name, None)
+        except Exception as error:
+            if self._setting.database.is_outage(error):
+                raise
+            self.errors[first.queue.table.name] = error
+            self._setting.reporter.trouble(f"claiming from {first.queue.table.name}", error, first.spec.name)
+        finally:
+            for lane in portions:
+                lane.claiming = False
+
+    def _claim_occurrences(self, portions: dict[Lane, int]) -> None:
+        wants = [Want(lane.spec, lane.spec.name, calls) for lane, calls in portions.items()]
+        haul = self._claim(next(iter(portions)), wants, sum(portions.values()), sum(portions.values()))
+        for lane, want in zip(portions, wants, strict=True):
+            lane.due, lane.blocked = lane.due or want.more, want.blocked
+        for each in haul.skipped:
+            self._setting.reporter.outcomes(self._lanes[each.claim.job].spec, [each])
+            self._holdings.on_recorded(self._lanes[each.claim.job], [each])
+
+    def _claim_intents(self, lane: Lane, calls: int) -> None:
+        rows, turns = lane.spec.batch_size if lane.spec.batched else calls, self.turns.get(lane)
+        wants = turns.next_wants(rows) if turns else [Want(lane.spec, None, rows)]
+        haul = self._claim(lane, wants, rows, calls) if wants else claims.Haul()
+        placed = haul.unplaced_since is not None and self._place(lane, haul.unplaced_since)
+        yielded = bool(haul.calls) or placed
+        more = turns.note(wants, yielded) if turns else wants[0].more and yielded
+        lane.due, lane.blocked = lane.due or more, any(want.blocked for want in wants) or (more and lane.blocked)
+        lane.wake_by(turns.first_free_at() if turns else wants[0].free_at)
+
+    def _claim(self, lane: Lane, wants: list[Want], rows: int, calls: int) -> claims.Haul:
+        setting, holdings = self._setting, self._holdings
+        request = claims.Request(
+            lane.queue, wants, rows, calls, setting.worker, setting.lease, holdings.takes_recovered
+        )
+        haul = claims.claim(setting.database, request)
+        if haul.calls and lane.spec.model and not lane.spec.batched and lane.spec.isolation == "thread":
+            loading.preload(setting.database, lane.queue, [claim for (claim,) in haul.calls])
+        by_job: dict[str, list[list[Claim]]] = defaultdict(list)
+        for call in haul.calls:
+            by_job[call[0].job].append(call)
+        for job, its_calls in by_job.items():
+            holdings.accept(self._lanes[job], its_calls)
+        return haul
+
+    def _place(self, lane: Lane, since: datetime) -> bool:
+        place = functools.partial(verdicts.placed, lane.spec)
+        outcomes = placing.place_new(self._setting.database, lane.spec, since, place)
+        self._setting.reporter.outcomes(lane.spec, [each for each in outcomes if each.state != PENDING])
+        self._holdings.on_recorded(lane, outcomes)
+        return bool(outcomes)

@@ -1,0 +1,152 @@
+"""The rows that this worker holds, from their claim until their outcome is in the database."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from deadpool.executor import verdicts
+from deadpool.executor.attempt import CRASH, SHUTDOWN, TIMEOUT, WORKER_LOST, Attempt, Ending, Stop
+from deadpool.executor.lane import Lane
+from deadpool.executor.recorder import Recorder
+from deadpool.executor.setting import Setting
+from deadpool.model.errors import WorkerLost
+from deadpool.model.intent import CANCELLED, PENDING
+from deadpool.store.outcomes import Outcome
+from deadpool.store.queue import Claim
+
+SAFE_PART_OF_LEASE = 0.9
+
+
+class Holdings:
+    """Sees each attempt in, through its runner, and out to the recorder."""
+
+    def __init__(self, setting: Setting) -> None:
+        self._setting, self._clock = setting, setting.clock
+        self.attempts: dict[Claim, Attempt] = {}
+        self.abandoned: set[Attempt] = set()
+        """Attempts whose code was given up on and has not returned."""
+        self.recorder = Recorder(setting, self._recorded)
+        self.on_room: Callable[[], object] = lambda: None
+        self.on_recorded: Callable[[Lane, Sequence[Outcome]], object] = lambda lane, outcomes: None
+        self.emptied = threading.Event()
+        self._recovered: Claim | None = None
+
+    @property
+    def takes_recovered(self) -> bool:
+        """Recovered rows run one at a time, so that one which kills its worker takes no other with it twice."""
+        return self._recovered not in self.attempts
+
+    def accept(self, lane: Lane, calls: list[list[Claim]]) -> None:
+        claimed = self._clock.monotonic() - (self._clock.now() - calls[0][0].claimed_at).total_seconds()
+        attempts = [Attempt(lane, claims, claimed) for claims in calls]
+        self.attempts.update({claim: attempt for attempt in attempts for claim in attempt.claims})
+        self._recovered = next((claims[0] for claims in calls if claims[0].recoveries), self._recovered)
+        lane.crew.add(lane, attempts)
+
+    def follow_up(self, lane: Lane, claim: Claim, cause: Stop, renewed: float) -> None:
+        """Have the job's hooks say what becomes of a row whose attempt did not end by itself."""
+        claim.row = None
+        self.attempts[claim] = attempt = Attempt(lane, [claim], renewed, cause)
+        attempt.crew.add_follow_up(attempt)
+
+    def carry(self, attempt: Attempt, execute: Callable[[Attempt], Ending]) -> bool:
+        """Run an attempt and pass its ending on. Returns False if it was abandoned, and its runner replaced."""
+        lane, began = attempt.lane, self._clock.monotonic()
+        if not attempt.cause and (attempt.stop or began >= self.lease_ends(attempt)):
+            self._give_back(lane, [attempt])
+            return True
+        attempt.started = began
+        attempt.crew.running.add(attempt)
+        ending = self._setting.tracer.around(attempt, execute)
+        in_time = attempt.leave()
+        if not attempt.cause:
+            lane.took(self._clock.monotonic() - began)
+        attempt.crew.running.discard(attempt)
+        if in_time or self._keeps_slot(attempt):
+            self._conclude(attempt, ending)
+        if not in_time:
+            self.abandoned.discard(attempt)
+        if not in_time or not lane.waiting or len(lane.waiting) == lane.low_water:
+            self.on_room()
+        return in_time
+
+    def abandon(self, attempt: Attempt) -> bool:
+        """Stop waiting for code that was told to stop and has not. Returns False if it has just returned."""
+        self.abandoned.add(attempt)
+        if not attempt.leave():
+            self.abandoned.discard(attempt)
+            return False
+        attempt.abandoned = True
+        attempt.crew.running.discard(attempt)
+        attempt.crew.on_abandon()
+        if attempt.session:
+            threading.Thread(target=attempt.session.revoke, name="deadpool-revoke", daemon=True).start()
+        if not self._keeps_slot(attempt):
+            self._conclude(attempt, Ending(stop=attempt.stop))
+        self.on_room()
+        return True
+
+    def hand_back(self, lane: Lane) -> None:
+        """Return the rows that have not started, as they were."""
+        unstarted = []
+        with suppress(IndexError):
+            while True:
+                unstarted.append(lane.waiting.popleft())
+        self._give_back(lane, unstarted)
+
+    def lease_ends(self, attempt: Attempt) -> float:
+        return attempt.renewed + self._setting.lease_seconds * SAFE_PART_OF_LEASE
+
+    def active(self) -> set[Attempt]:
+        """The attempts that are waiting, running or being recorded."""
+        return set(self.attempts.copy().values()) - self.abandoned
+
+    def _keeps_slot(self, attempt: Attempt) -> bool:
+        spec = attempt.lane.spec
+        limited = bool(spec.concurrency or "quota" in spec.hooks)
+        return (limited and not attempt.cause) or bool(attempt.stop and attempt.stop.reason == SHUTDOWN)
+
+    def _give_back(self, lane: Lane, attempts: list[Attempt]) -> None:
+        if outcomes := [Outcome(claim, PENDING, spent=False) for each in attempts for claim in each.claims]:
+            self.recorder.add(lane, outcomes, urgent=True)
+
+    def _conclude(self, attempt: Attempt, ending: Ending) -> None:
+        lane, spec = attempt.lane, attempt.lane.spec
+        if ending.written:
+            self._recorded(lane, ending.outcomes, [])
+        elif ending.stop is None:
+            waited_for = spec.limited or not spec.recoveries or attempt.claims[0] is self._recovered
+            self.recorder.add(lane, ending.outcomes, urgent=waited_for or not lane.waiting)
+        elif outcomes := [each for claim in attempt.claims if (each := self._after_stop(attempt, claim, ending.stop))]:
+            duration = self._clock.monotonic() - (attempt.started or 0)
+            for each in outcomes:
+                each.started_at, each.duration, each.trace_id = each.claim.claimed_at, duration, attempt.trace_id
+            self.recorder.add(lane, outcomes, urgent=True)
+
+    def _after_stop(self, attempt: Attempt, claim: Claim, stop: Stop) -> Outcome | None:
+        """The outcome for a stopped row, or None if the job's hooks have been asked for one."""
+        spec = attempt.lane.spec
+        if claim.cancelled:
+            return Outcome(claim, CANCELLED)
+        if cause := attempt.cause:  # The hooks themselves were stopped.
+            return verdicts.recovered(spec, claim, stop.error) or verdicts.failed(claim, cause.error, cause.reason)
+        if stop.reason == WORKER_LOST:
+            if outcome := verdicts.recovered(spec, claim, stop.error):
+                return outcome
+        elif stop.reason not in (TIMEOUT, CRASH):
+            if spec.recoveries:
+                return Outcome(claim, PENDING, stop.reason, spent=False)
+            stop = Stop(WORKER_LOST, WorkerLost(f"{stop.error}, and with recoveries = 0 it may not start again"))
+        self.follow_up(attempt.lane, claim, stop, attempt.renewed)
+        return None
+
+    def _recorded(self, lane: Lane, written: Sequence[Outcome], lost: Sequence[Outcome]) -> None:
+        self._setting.reporter.outcomes(lane.spec, written, lost)
+        recovered = self._recovered in self.attempts
+        for each in (*written, *lost):
+            self.attempts.pop(each.claim, None)
+        if recovered and self.takes_recovered:
+            lane.wake()
+        self.on_recorded(lane, written)
+        if not self.attempts:
+            self.emptied.set()

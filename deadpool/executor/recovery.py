@@ -1,0 +1,80 @@
+"""Takes back the rows of workers that have died."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from deadpool.executor import verdicts
+from deadpool.executor.attempt import WORKER_LOST, Stop
+from deadpool.executor.holdings import Holdings
+from deadpool.executor.lane import Lane
+from deadpool.executor.setting import Setting
+from deadpool.model.errors import WorkerLost
+from deadpool.model.intent import CANCELLED
+from deadpool.store import leases
+from deadpool.store.outcomes import Outcome
+from deadpool.store.queue import Claim, Queue
+
+TRIES_AT_GIVING_UP = 3
+"""If this many workers die in turn with a row whose recoveries are spent, it fails without the job's hooks."""
+
+Sighting = tuple[Any, int, datetime]
+
+
+class Recovery:
+    """Recovers a row only when it has been seen expired twice, a third of a lease apart.
+
+    In between, a worker that is alive gets to renew: after a database outage, say, or after its job's long lock.
+    """
+
+    def __init__(self, setting: Setting, holdings: Holdings, lanes: Mapping[str, Lane]) -> None:
+        self._setting, self._holdings, self._lanes = setting, holdings, lanes
+        self._seen: dict[Queue, dict[Sighting, float]] = defaultdict(dict)
+
+    def second_look(self) -> float:
+        """When, on the monotonic clock, the first row that has been seen once may be recovered."""
+        first = min((at for seen in self._seen.values() for at in seen.values()), default=math.inf)
+        return first + self._setting.lease_seconds / 3
+
+    def forget(self, queue: Queue) -> None:
+        self._seen.pop(queue, None)
+
+    def look(self, queue: Queue) -> None:
+        setting = self._setting
+        jobs = [name for name, lane in self._lanes.items() if lane.queue is queue]
+        # If this look fails, the database was away, and earlier sightings say nothing about their workers.
+        before = self._seen.pop(queue, {})
+        seen: dict[Sighting, float] = {}
+
+        def decide(expired: list[leases.Expired]) -> tuple[list[Outcome], list[Claim]]:
+            now, ripe = setting.clock.monotonic(), []
+            seen.clear()
+            for each in expired:
+                sighting = (each.claim.key, each.claim.version, each.lease_until)
+                if now >= before.get(sighting, now) + setting.lease_seconds / 3:
+                    ripe.append((each.claim, self._outcome(each.claim)))
+                else:
+                    seen[sighting] = before.get(sighting, now)
+            return [outcome for _, outcome in ripe if outcome], [claim for claim, outcome in ripe if not outcome]
+
+        ended, taken = leases.recover(setting.database, queue, jobs, decide, setting.worker, setting.lease)
+        self._seen[queue] = seen
+        for each in ended:
+            lane = self._lanes[each.claim.job]
+            setting.reporter.outcomes(lane.spec, [each])
+            self._holdings.on_recorded(lane, [each])
+        for claim in taken:
+            lane = self._lanes[claim.job]
+            error = WorkerLost(f"its worker died, and its {lane.spec.recoveries} recoveries are spent")
+            self._holdings.follow_up(lane, claim, Stop(WORKER_LOST, error), setting.clock.monotonic())
+
+    def _outcome(self, claim: Claim) -> Outcome | None:
+        """What becomes of the row, or None if that is for the job's hooks to say."""
+        spec, error = self._lanes[claim.job].spec, WorkerLost(f"worker {claim.worker} stopped renewing its lease")
+        if claim.cancelled:
+            return Outcome(claim, CANCELLED)
+        if claim.recoveries >= spec.recoveries + TRIES_AT_GIVING_UP:
+            return verdicts.failed(claim, error, WORKER_LOST)
+        return verdicts.recovered(spec, claim, error)

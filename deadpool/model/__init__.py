@@ -1,0 +1,1 @@
+"""What applications write: jobs, intents, policies, and the run that they are handed."""

@@ -1,0 +1,158 @@
+"""Refuses policy that is mistyped or misspelt, so that nothing is accepted and ignored."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+from deadpool.model.errors import PolicyError
+from deadpool.model.policies import (
+    LONGEST_NAME,
+    MOST_AT_ONCE,
+    AfterEach,
+    AtMost,
+    Misfire,
+    Rate,
+    is_count,
+    is_name,
+    is_span,
+    require,
+)
+from deadpool.model.retry import Retry
+from deadpool.schedules import Schedule
+
+POLICIES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "name": (is_name, f"printable text of up to {LONGEST_NAME} characters, with no space at either end"),
+    "repeat": (lambda v: isinstance(v, Schedule | AfterEach | None), 'a schedule, such as Daily("07:00", tz="UTC")'),
+    "delay": (lambda v: v is None or is_span(v), "a timedelta, such as timedelta(minutes=5)"),
+    "concurrency": (lambda v: isinstance(v, AtMost | None), "AtMost(n), or None for no limit"),
+    "timeout": (lambda v: v is None or is_span(v, zero=False), "a positive timedelta, such as timedelta(seconds=30)"),
+    "failure": (lambda v: isinstance(v, Retry | None), "Retry(max_attempts=n), or None"),
+    "recoveries": (is_count, "a whole number from 0"),
+    "misfire": (lambda v: isinstance(v, Misfire), "RunLatest(), SkipMissed() or CatchUp(limit)"),
+    "isolation": (lambda v: isinstance(v, str) and v in ("thread", "process"), '"thread" or "process"'),
+    "keep": (lambda v: v is None or is_span(v), "a timedelta, such as timedelta(days=30)"),
+    "batch_size": (lambda v: is_count(v, 1) and v <= MOST_AT_ONCE, f"a whole number from 1 to {MOST_AT_ONCE:,}"),
+    "rate": (lambda v: isinstance(v, Rate | None), "a Rate, such as Rate(100, per=timedelta(minutes=1))"),
+}
+# Where a value of each type belongs: its policy, then the hooks that could be using it instead.
+HOMES: dict[type, tuple[str, ...]] = {
+    Schedule: ("repeat", "recurrence"),
+    AfterEach: ("repeat",),
+    AtMost: ("concurrency",),
+    Retry: ("failure", "handle_failure"),
+    Misfire: ("misfire",),
+    Rate: ("rate", "quota"),
+}
+# What other schedulers call our policies.
+SYNONYMS = {"schedule": "repeat", "cron": "repeat", "retries": "failure", "max_retries": "failure"}
+ONE_KIND_ONLY = ("misfire", "batch_size", "perform_batch", "eligible", "quota", "recurrence")
+MAY_BE_ASYNC = ("perform", "perform_batch", "may_run", "handle_failure", "gave_up")
+
+
+def policies_of(kind: type) -> list[str]:
+    return [name for name in POLICIES if hasattr(kind, name)]
+
+
+def hooks_of(kind: type) -> list[str]:
+    return [name for name, _ in inspect.getmembers(kind, inspect.isfunction) if name[0] != "_" and name != "using"]
+
+
+def declares(job: object, kind: type, member: str) -> bool:
+    """Whether the job, or job class, has put something of its own in place of the default."""
+    return inspect.getattr_static(job, member, None) is not inspect.getattr_static(kind, member, None)
+
+
+def check_class(cls: type, kind: type) -> None:
+    """Check what can be seen when the class is defined."""
+    members = {name: inspect.getattr_static(cls, name) for name in dir(cls) if not name.startswith("_")}
+    for name in policies_of(kind):
+        if not hasattr(members[name], "__get__") or inspect.isfunction(members[name]):
+            _check_value(cls.__name__, name, members[name])
+    for name, value in members.items():
+        if name in ONE_KIND_ONLY and not hasattr(kind, name):
+            other = "Job" if name == "misfire" else "IntentJob"
+            raise PolicyError(f"{cls.__name__}.{name} is {value!r}, but only {other} has it; remove or rename it")
+        _check_name(cls, kind, name, value)
+
+
+def check_instance(job: Any, kind: type) -> None:
+    """Check what `__init__` and properties add."""
+    for name in policies_of(kind):
+        _check_value(type(job).__name__, name, getattr(job, name))
+    for name in hooks_of(kind):
+        _check_hook(job, kind, name)
+    for name, value in vars(job).items():
+        _check_name(job, kind, name, value)
+
+
+def check_replacements(job: str, kind: type, policy: Mapping[str, object]) -> None:
+    """Check the arguments of `using`."""
+    known = policies_of(kind)
+    for name, value in policy.items():
+        if name not in known:
+            meant = SYNONYMS.get(name) or _nearest(name, known, 0.6)
+            fix = f"did you mean {meant}?" if meant else f"use one of {', '.join(known)}"
+            raise PolicyError(f"{job}.using() got {name}={value!r}, which is not a policy; {fix}")
+        _check_value(job, name, value)
+
+
+def _check_value(job: str, name: str, value: object) -> None:
+    accepts, fix = POLICIES[name]
+    require(accepts(value), f"{job}.{name}", value, fix)
+
+
+def _check_hook(job: object, kind: type, name: str) -> None:
+    hook, label = getattr(job, name), f"{type(job).__name__}.{name}"
+    parameters = list(inspect.signature(getattr(kind, name)).parameters)
+    form = f"def {name}({', '.join(parameters)})"
+    require(callable(hook), label, hook, f"a method: {form}")
+    try:
+        inspect.signature(hook, follow_wrapped=False).bind(*parameters[1:])
+    except TypeError as error:
+        raise PolicyError(f"{label} has the wrong signature ({error}); write {form}") from None
+    if inspect.isgeneratorfunction(hook) or inspect.isasyncgenfunction(hook):
+        raise PolicyError(f"{label} is a generator, whose body would never run; remove its yield")
+    if inspect.iscoroutinefunction(hook) and name not in MAY_BE_ASYNC:
+        raise PolicyError(f"{label} cannot be async; write {form}")
+
+
+def _check_name(job: object, kind: type, name: str, value: object) -> None:
+    if name.startswith("_") or name.isupper() or hasattr(kind, name):
+        return
+    if meant := _home_of(job, kind, value) or _misspelt(job, kind, name, value):
+        label = job.__name__ if isinstance(job, type) else type(job).__name__
+        fix = f"did you mean {meant}?" if hasattr(kind, meant) else f"{meant} does not apply to a {kind.__name__}."
+        raise PolicyError(
+            f"{label}.{name} is {value!r}, but Deadpool does not read {name!r}; {fix} "
+            f"If it is the job's own, call it _{name}"
+        )
+
+
+def _home_of(job: object, kind: type, value: object) -> str | None:
+    """The policy that this value is for, unless the job has something there that could be using it."""
+    for value_type, members in HOMES.items():
+        if isinstance(value, value_type) and not any(declares(job, kind, member) for member in members):
+            return members[0]
+    return None
+
+
+def _misspelt(job: object, kind: type, name: str, value: object) -> str | None:
+    on_class = isinstance(job, type)
+    if inspect.isfunction(value):
+        meant = _nearest(name, hooks_of(kind), 0.85) if on_class else None
+    elif on_class and name in SYNONYMS and isinstance(value, str | int | timedelta):
+        meant = None if declares(job, kind, "handle_failure") else SYNONYMS[name]
+    else:
+        meant = _nearest(name, policies_of(kind), 0.78)
+        # `failures = 0` and `self.delays = []` are the job's own; `timout = 30` is not.
+        inflected = meant is not None and name.startswith(meant)
+        plain = isinstance(value, int | float | property | None) or meant == "isolation"
+        if not (isinstance(value, timedelta) or (plain and not inflected and meant != "name")):
+            return None
+    return meant if meant and meant not in name.split("_") and not declares(job, kind, meant) else None
+
+
+def _nearest(name: str, known: Iterable[str], cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(name.lower(), list(known), 1, cutoff)), None)

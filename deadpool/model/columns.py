@@ -1,0 +1,76 @@
+"""Column types that mean the same on every database."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import DateTime, Dialect, String, Text, TypeDecorator
+from sqlalchemy.dialects import mysql
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
+from sqlalchemy.types import TypeEngine
+
+MYSQL = ("mysql", "mariadb")
+
+
+class _Instant(TypeDecorator[datetime]):
+    # Alembic writes a type into a migration by its module and repr. These two classes pass for the plain
+    # types that they are stored as, so a generated migration runs as it is and never imports our internals.
+    __module__ = "sqlalchemy.types"
+    impl: Any = DateTime(timezone=True)
+    cache_ok = True
+
+    def __repr__(self) -> str:
+        return repr(self.impl)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return instant, ()
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        if value is None:
+            return None
+        if not isinstance(value, datetime) or value.utcoffset() is None:
+            raise ValueError(f"{value!r} is naive or no datetime; give it a time zone, as in datetime.now(UTC)")
+        # SQLite and MySQL drop the offset without converting, so it must be zero.
+        return value.astimezone(UTC)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        if value is None:
+            return None
+        return value.replace(tzinfo=UTC) if value.tzinfo is None else value.astimezone(UTC)
+
+
+class _MysqlInstant(_Instant):
+    __module__ = "sqlalchemy.dialects.mysql"
+    impl = mysql.DATETIME(fsp=6)
+    cache_ok = True
+
+
+def instant() -> TypeEngine[datetime]:
+    """An aware datetime, stored as UTC with microseconds."""
+    return _Instant().with_variant(_MysqlInstant(), *MYSQL)
+
+
+def exact_text(length: int) -> TypeEngine[str]:
+    """Short text in which letter case matters."""
+    return String(length).with_variant(mysql.VARCHAR(length, charset="utf8mb4", collation="utf8mb4_bin"), *MYSQL)
+
+
+def any_text() -> TypeEngine[str]:
+    """Long text that takes every character, whatever the table's own character set."""
+    return Text().with_variant(mysql.MEDIUMTEXT(charset="utf8mb4", collation="utf8mb4_bin"), *MYSQL)
+
+
+class DatabaseNow(FunctionElement[datetime]):
+    """The database's clock, in the form that `instant` stores."""
+
+    type = instant()
+    inherit_cache = True
+
+
+@compiles(DatabaseNow)
+def _now(element: DatabaseNow, compiler: SQLCompiler, **options: Any) -> str:
+    if compiler.dialect.name == "sqlite":
+        # Times compare as text there, so this has the six decimals that SQLAlchemy writes.
+        return "(strftime('%Y-%m-%d %H:%M:%f000', 'now'))"
+    return "(utc_timestamp(6))" if compiler.dialect.name in MYSQL else "statement_timestamp()"

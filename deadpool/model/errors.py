@@ -1,0 +1,55 @@
+"""What jobs raise to steer their row, and what Deadpool raises to them."""
+
+from datetime import timedelta
+
+LONGEST_WAIT = timedelta(days=36_500)
+
+
+class PolicyError(TypeError):
+    """A job declares a policy that is mistyped, misspelt or cannot apply."""
+
+
+class Snooze(Exception):
+    """Raise from `perform` to run again after `wait`. No attempt is spent, and the session's writes are kept."""
+
+    def __init__(self, wait: timedelta) -> None:
+        if not isinstance(wait, timedelta):
+            raise TypeError(f"Snooze got {wait!r}; use a timedelta, such as Snooze(timedelta(minutes=5))")
+        super().__init__(wait)
+        self.wait = wait
+
+
+class GiveUp(Exception):
+    """Raise from `perform` to fail now, whatever the failure policy says. The session's writes are kept."""
+
+    def __init__(self, reason: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class JobTimeout(Exception):
+    """The attempt outlasted the job's `timeout`."""
+
+
+class JobCancelled(Exception):
+    """The attempt was told to stop: by a cancel, by a worker that is stopping, or because its lease ran out."""
+
+
+class WorkerLost(Exception):
+    """The worker, child process or database connection went away before the attempt was recorded."""
+
+
+class UsageError(Exception):
+    """A mistake that the message explains in full, so a front end shows it without a traceback."""
+
+
+class NotFound(UsageError, LookupError):
+    """No such job or row."""
+
+
+class Refused(UsageError, ValueError):
+    """The request cannot be carried out as it stands."""
+
+
+class SetupError(UsageError, RuntimeError):
+    """The database, its driver or its tables are not as Deadpool needs them."""

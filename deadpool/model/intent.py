@@ -1,0 +1,115 @@
+"""The mixin that makes an application's table a source of work."""
+
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from sqlalchemy import BigInteger, Column, Index, Integer, String, Table, TextClause, event, text
+from sqlalchemy.orm import Mapped, Mapper, mapped_column
+from sqlalchemy.schema import conv
+
+from deadpool.model.columns import DatabaseNow, any_text, instant
+from deadpool.model.errors import PolicyError
+
+PENDING, RUNNING, DONE, FAILED, SKIPPED, CANCELLED = STATES = (
+    "pending",
+    "running",
+    "done",
+    "failed",
+    "skipped",
+    "cancelled",
+)
+
+
+def job_columns() -> list[Column[Any]]:
+    """The columns of every claimable row. Their server defaults make a plain INSERT a valid enqueue."""
+    return [
+        Column("job_state", String(16), nullable=False, server_default=PENDING),
+        Column("job_due_at", instant(), nullable=False, server_default=DatabaseNow()),
+        Column("job_scheduled_for", instant()),
+        Column("job_attempts", Integer, nullable=False, server_default=text("0")),
+        Column("job_recoveries", Integer, nullable=False, server_default=text("0")),
+        Column("job_version", BigInteger, nullable=False, server_default=text("0")),
+        Column("job_worker", String(100)),
+        Column("job_lease_until", instant()),
+        Column("job_error", any_text()),
+        Column("job_finished_at", instant()),
+    ]
+
+
+class JobIndex(NamedTuple):
+    """An index, and the rows that it is narrowed to on PostgreSQL, where each update writes to every index."""
+
+    name: str
+    columns: tuple[str, ...]
+    where: str
+
+    def condition(self) -> TextClause:
+        return text(self.where)
+
+    def add_to(self, table: Table) -> None:
+        Index(self.name, *(table.c[name] for name in self.columns), postgresql_where=self.condition())
+
+
+def job_indexes(table: str, tenant: str | None) -> list[JobIndex]:
+    """What keeps claims, recovery and status independent of the table's size."""
+    pending = "job_state = 'pending'"
+    # conv() lets SQLAlchemy shorten a name that is too long for the database.
+    indexes = [
+        JobIndex(conv(f"ix_{table}_job_due"), ("job_state", "job_due_at"), pending),
+        JobIndex(conv(f"ix_{table}_job_finished"), ("job_state", "job_finished_at"), "job_state <> 'pending'"),
+    ]
+    if tenant:
+        indexes.append(JobIndex(conv(f"ix_{table}_job_tenant"), ("job_state", tenant, "job_due_at"), pending))
+    return indexes
+
+
+class Intent:
+    """Mix into a mapped class to make each of its rows something that should be done.
+
+    Set `__tenant__` to the name of a column to share the work fairly among that column's values.
+    """
+
+    __tenant__: ClassVar[str | None] = None
+
+    # Real annotations on a mixin would be an error under a MappedAsDataclass base.
+    if TYPE_CHECKING:
+        job_state: Mapped[str]
+        job_due_at: Mapped[datetime]
+        job_scheduled_for: Mapped[datetime | None]
+        job_attempts: Mapped[int]
+        job_recoveries: Mapped[int]
+        job_version: Mapped[int]
+        job_worker: Mapped[str | None]
+        job_lease_until: Mapped[datetime | None]
+        job_error: Mapped[str | None]
+        job_finished_at: Mapped[datetime | None]
+
+
+for _each in job_columns():
+    _default = getattr(_each.server_default, "arg", None)
+    setattr(
+        Intent, _each.name, mapped_column(_each.type, nullable=_each.nullable, server_default=_default, sort_order=1)
+    )
+
+
+def tenant_column(mapper: Mapper[Any]) -> Column[Any] | None:
+    """The column that the class's `__tenant__` names."""
+    name = mapper.class_.__tenant__
+    if name is None:
+        return None
+    column = mapper.columns.get(name, mapper.local_table.c.get(name)) if isinstance(name, str) else None
+    if not isinstance(column, Column) or column.table is not mapper.local_table:
+        choices = ", ".join(each.key for each in mapper.local_table.c if not each.key.startswith("job_"))
+        raise PolicyError(f"{mapper.class_.__name__}.__tenant__ is {name!r}; use the name of a column: {choices}")
+    return column
+
+
+@event.listens_for(Intent, "after_mapper_constructed", propagate=True)
+def _add_indexes(mapper: Mapper[Any], cls: type) -> None:
+    # Not through __table_args__, which the application's own would silently replace.
+    table = mapper.local_table
+    if isinstance(table, Table) and "job_state" in table.c and not mapper.single:
+        tenant = tenant_column(mapper)
+        for index in job_indexes(table.name, None if tenant is None else tenant.key):
+            if all(existing.name != index.name for existing in table.indexes):
+                index.add_to(table)

@@ -1,0 +1,85 @@
+"""What a pool reports about its jobs."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttemptRecord:
+    """One attempt, and the state in which it left its row."""
+
+    attempt: int
+    state: str
+    reason: str | None
+    worker: str | None
+    started_at: datetime | None
+    finished_at: datetime | None
+    error: str | None
+    trace_id: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Occurrence:
+    """A ledger row or an intent row.
+
+    A skipped row that stands for many instants has their number in `missed`; they range from `scheduled_for`
+    to `missed_until`. Only `Deadpool.get` fills `attempts`.
+    """
+
+    id: Any
+    job: str
+    state: str
+    reason: str | None
+    trigger: str
+    scheduled_for: datetime
+    due_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    attempt: int
+    error: str | None
+    payload: Any
+    missed: int
+    missed_until: datetime | None
+    attempts: tuple[AttemptRecord, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobStatus:
+    """How a job stands. Counts stop at 100,000; `lag` is how long its oldest due work has waited."""
+
+    name: str
+    paused: bool
+    next_at: datetime | None
+    pending: int
+    running: int
+    failed: int
+    lag: timedelta
+    last_success_at: datetime | None
+    workers: int
+
+
+@dataclass(frozen=True)
+class Health:
+    """Whether all is well, and if not, one sentence for each thing that is wrong."""
+
+    ok: bool
+    problems: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """An outcome, as `on_event` hears of it.
+
+    `state` is what the row became, "pending" for a retry, a snooze or a recovery, and `reason` says why.
+    An attempt that found its row taken over has the state "lost".
+    """
+
+    job: str
+    id: Any
+    state: str
+    reason: str | None
+    attempt: int
+    scheduled_for: datetime
+    duration: timedelta | None
+    error: str | None

@@ -1,0 +1,60 @@
+"""Users' values as text that every database stores."""
+
+import json
+import traceback
+from typing import Any
+
+from deadpool.model.errors import Refused, UsageError
+
+LARGEST_JSON = 2**20
+LONGEST_ERROR = 12_000
+LONGEST_SUMMARY = 2_000
+
+
+class NotJson(UsageError, TypeError, ValueError):
+    """Of both kinds, as the json module's own refusals are."""
+
+
+def to_json(value: object, what: str) -> str | None:
+    """`value` as JSON of at most 1 MiB, with None left as it is."""
+    if value is None:
+        return None
+    try:
+        size = len(json.dumps(value, allow_nan=False, ensure_ascii=False).encode(errors="surrogatepass"))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise NotJson(f"{what} is not JSON ({error}); use dicts, lists, strings, numbers and booleans") from None
+    if size > LARGEST_JSON:
+        raise Refused(f"{what} is {size:,} bytes of JSON, over the limit of 1 MiB; store it elsewhere and pass its id")
+    return json.dumps(value)
+
+
+def from_json(text: str | None) -> Any:
+    return None if text is None else json.loads(text)
+
+
+def summarize(error: BaseException) -> str:
+    """The error's type and message."""
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its __str__ raised)"
+    return _storable(f"{type(error).__name__}: {message}".removesuffix(": "), LONGEST_SUMMARY)
+
+
+def describe(error: BaseException) -> str:
+    """The error's summary, then its traceback if it has one."""
+    if error.__traceback__ is None and error.__cause__ is None:
+        return summarize(error)
+    trace = "".join(traceback.format_exception(error))
+    return f"{summarize(error)}\n\n{_storable(trace, LONGEST_ERROR - LONGEST_SUMMARY - 2)}"
+
+
+def printable(text: str) -> str:
+    """The text on one line, with whatever could drive a terminal spelt out."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def _storable(text: str, longest: int) -> str:
+    text = text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+    half = longest // 2 - 3
+    return text if len(text) <= longest else f"{text[:half]} ... {text[-half:]}"

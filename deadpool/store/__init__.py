@@ -1,0 +1,1 @@
+"""All SQL: the tables, the claim, the guard, the ledger and the limits."""

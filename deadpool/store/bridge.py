@@ -1,0 +1,22 @@
+"""Lets one body of synchronous code serve async jobs too, by the greenlet that SQLAlchemy's own asyncio runs on."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from sqlalchemy.util import await_only, greenlet_spawn
+
+__all__ = ["await_only", "greenlet_spawn", "off_loop"]
+
+T = TypeVar("T")
+
+
+def off_loop(work: Callable[[], T]) -> T:
+    """From inside `greenlet_spawn`, run blocking work on a thread while the event loop goes on."""
+    future = asyncio.ensure_future(asyncio.to_thread(work))
+    try:
+        return await_only(asyncio.shield(future))
+    except asyncio.CancelledError:
+        # The thread cannot be cancelled, and what follows must not share a session with it.
+        await_only(asyncio.gather(future, return_exceptions=True))
+        raise

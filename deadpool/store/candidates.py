@@ -1,0 +1,94 @@
+"""Step one of a claim: read, and lock, the first due rows of each tenant."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import ARRAY, ColumnElement, Integer, any_, bindparam, cast, exists, func, select, true
+from sqlalchemy.dialects.postgresql import array
+
+from deadpool.model.intent import PENDING
+from deadpool.model.spec import Spec
+from deadpool.store.database import Link, Query, Record
+from deadpool.store.limits import Want
+from deadpool.store.queue import Queue, in_state
+from deadpool.store.tables import jobs
+
+
+def read(
+    link: Link, queue: Queue, shares: Mapping[Want, int], now: datetime, *, recovered: bool
+) -> dict[Want, Sequence[Record]]:
+    """Up to its share of rows for each want. Rows that have been recovered are passed over unless `recovered`."""
+    found: dict[Want, Any] = {want: [] for want in shares}
+    spec = next(iter(shares)).spec
+    common = {"dp_now": now, "dp_job": spec.name}
+    # What the job's own SQL says may change from one claim to the next.
+    custom = spec if spec.hooks & {"eligible", "order"} else None
+    together = [want for want in shares if want.tenant is not None] if link.dialect.arrays and len(shares) > 1 else []
+    if together:
+        lists = {"dp_tenants": [want.tenant for want in together], "dp_shares": [shares[want] for want in together]}
+        for row in link.execute(_built(_of_many, queue, custom, recovered), common | lists).all():
+            found[together[row[-1] - 1]].append(row)
+    for want in shares.keys() - together:
+        statement = _built(_of_none if want.tenant is None else _of_one, queue, custom, recovered)
+        found[want] = link.execute(statement, common | {"dp_tenant": want.tenant, "dp_share": shares[want]}).all()
+    return found
+
+
+Builder = Callable[[Queue, Spec | None, bool], Query]
+
+
+def _built(build: Builder, queue: Queue, custom: Spec | None, recovered: bool) -> Query:
+    return build(queue, custom, recovered) if custom else _cached(build, queue, recovered)
+
+
+@functools.cache
+def _cached(build: Builder, queue: Queue, recovered: bool) -> Query:
+    return build(queue, None, recovered)
+
+
+def _of_none(queue: Queue, custom: Spec | None, recovered: bool) -> Query:
+    return _due(queue, custom, recovered, None).limit(bindparam("dp_share", type_=Integer))
+
+
+def _of_one(queue: Queue, custom: Spec | None, recovered: bool) -> Query:
+    assert queue.tenant is not None
+    tenant = bindparam("dp_tenant", type_=queue.tenant.type)
+    return _due(queue, custom, recovered, tenant).limit(bindparam("dp_share", type_=Integer))
+
+
+def _of_many(queue: Queue, custom: Spec | None, recovered: bool) -> Query:
+    assert queue.tenant is not None
+    lists = cast(bindparam("dp_tenants"), ARRAY(queue.tenant.type)), cast(bindparam("dp_shares"), ARRAY(Integer))
+    turns = func.unnest(*lists).table_valued("tenant", "share", with_ordinality="place").render_derived("dp_turns")
+    rows = _due(queue, custom, recovered, turns.c.tenant).limit(turns.c.share).correlate(turns).lateral()
+    return select(rows, turns.c.place).select_from(turns.join(rows, true()))
+
+
+def _due(queue: Queue, custom: Spec | None, recovered: bool, tenant: ColumnElement[Any] | None) -> Query:
+    c = queue.c
+    job = bindparam("dp_job", type_=jobs.c.name.type) if queue.model else tenant
+    paused = exists().where(jobs.c.name == job, jobs.c.paused).correlate_except(jobs)
+    statement = select(*queue.claim_columns).where(in_state(c, PENDING), c.job_due_at <= bindparam("dp_now"), ~paused)
+    order = custom.job.order() if custom else ()
+    order = list(order) if isinstance(order, Sequence) else [order]
+    if queue.tenant is not None:
+        statement = statement.where(*_is_tenant(queue, queue.tenant, tenant))
+        order = order or ([queue.tenant] if queue.dialect.arrays else [])
+    if custom and "eligible" in custom.hooks:
+        statement = statement.where(custom.job.eligible())
+    if not recovered:
+        statement = statement.where(c.job_recoveries == 0)
+    # key_share, or a row could not be claimed while the application inserts a child of it.
+    return statement.order_by(*order, c.job_due_at).with_for_update(skip_locked=True, key_share=True, of=queue.table)
+
+
+def _is_tenant(queue: Queue, column: ColumnElement[Any], tenant: ColumnElement[Any] | None) -> list[Any]:
+    if tenant is None:
+        return [column.is_(None)]
+    if queue.dialect.arrays:
+        # With a plain "=", the planner may walk the due index instead, through every other tenant's backlog.
+        return [column == any_(array([tenant]))]
+    exactly = queue.dialect.exactly(column)
+    return [column == tenant] if exactly is None else [column == tenant, exactly == queue.dialect.exactly(tenant)]

@@ -1,0 +1,223 @@
+"""Transactions on coordination's own connections."""
+
+import functools
+import os
+import random
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+from sqlalchemy import ARRAY, URL, Connection, CursorResult, Engine, Row, Select, Table, bindparam, func, insert, select
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+from sqlalchemy.sql import Executable
+
+from deadpool.model.columns import DatabaseNow
+from deadpool.model.errors import SetupError
+from deadpool.store.clock import Clock
+from deadpool.store.dialects import DIALECTS
+from deadpool.store.engines import coordination_engine, open_engine, read_url
+
+P = ParamSpec("P")
+T = TypeVar("T")
+NOW = select(DatabaseNow())
+
+if TYPE_CHECKING:  # SQLAlchemy 2.0 cannot evaluate these.
+    Query = Select[*tuple[Any, ...]]
+    Record = Row[*tuple[Any, ...]]
+else:
+    Query, Record = Select, Row
+
+
+class Link:
+    """A connection in use, with what statements need to know about the database."""
+
+    def __init__(self, database: "Database", connection: Connection) -> None:
+        self.connection = connection
+        self.dialect = database.dialect
+        self.clock = database.clock
+
+    def execute(self, statement: Executable, parameters: Any = None) -> "CursorResult[*tuple[Any, ...]]":
+        return self.connection.execute(statement, parameters)
+
+    def insert_many(self, table: Table, rows: list[dict[str, Any]]) -> None:
+        """Insert rows that all name the same columns, with one statement."""
+        if not self.dialect.arrays or len(rows) == 1:
+            self.execute(insert(table), rows)
+            return
+        columns = tuple(rows[0])
+        self.execute(_insert_arrays(table, columns), {f"dp_{name}": [row[name] for row in rows] for name in columns})
+
+    def read_clock(self) -> datetime:
+        return self.clock.read(lambda: self.execute(NOW).scalar_one())
+
+
+@dataclass(frozen=True)
+class Address:
+    """What a child process needs to open the same database."""
+
+    url: URL
+    async_url: URL | None
+    patience: float
+
+    def open(self) -> "Database":
+        async_engine = self.async_url and create_async_engine(self.async_url)
+        return Database(self.url, patience=self.patience, async_engine=async_engine or None)
+
+
+class Database:
+    """The application's engine, for jobs' sessions, and one of our own, for everything else."""
+
+    def __init__(
+        self,
+        database: str | URL | Engine,
+        *,
+        patience: float,
+        threads: int = 1,
+        async_engine: AsyncEngine | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        self.url = read_url(database)
+        self.dialect = DIALECTS[self.url.get_backend_name()]
+        self.clock = clock or Clock()
+        self.patience = patience
+        self.owns_engine = not isinstance(database, Engine)
+        self.application = database if isinstance(database, Engine) else open_engine(self.url, self.dialect, threads)
+        self.coordination = coordination_engine(self.application, self.dialect, patience)
+        if not isinstance(async_engine, AsyncEngine | None):
+            raise SetupError(f"async_engine is of type {type(async_engine).__name__}; use create_async_engine(...)")
+        self.async_engine = async_engine
+        self.sessions = self.dialect.for_sessions(self.application)
+        self.async_sessions = self.dialect.for_sessions(async_engine.sync_engine) if async_engine else None
+        self._waiting: dict[Any, float] = {}
+        self._writer = threading.Lock()
+        _OPEN.add(self)
+
+    def read(self, work: Callable[[Link], T]) -> T:
+        """Run statements that need no transaction."""
+        return self._persist(work, None, self.patience)
+
+    def write(self, work: Callable[[Link], T], *, within: float | None = None) -> T:
+        """Run `work` in a transaction, and again if it loses to another, for up to `within` seconds."""
+        return self._persist(work, self.dialect.begin(self.patience), self.patience if within is None else within)
+
+    def __str__(self) -> str:
+        # The query may hold a password too.
+        return self.url.set(query={}).render_as_string(hide_password=True)
+
+    def address(self) -> Address:
+        return Address(self.url, self.async_engine.url if self.async_engine else None, self.patience)
+
+    def is_contention(self, error: BaseException) -> bool:
+        return isinstance(error, DBAPIError) and self.dialect.is_contention(error)
+
+    def is_read_only(self, error: BaseException) -> bool:
+        return isinstance(error, DBAPIError) and self.dialect.is_read_only(error)
+
+    def is_outage(self, error: BaseException) -> bool:
+        """Whether the database could not be reached, went away, or has turned read-only."""
+        if not isinstance(error, DBAPIError) or self.dialect.is_contention(error):
+            return False
+        return error.connection_invalidated or error.statement is None or self.dialect.is_read_only(error)
+
+    @contextmanager
+    def watched(self, connection: Connection) -> Iterator[None]:
+        """Let `sever_stuck` end this use of the connection if the server stops answering."""
+        raw = connection.connection.driver_connection
+        self._waiting[raw] = time.monotonic()
+        try:
+            yield
+        finally:
+            self._waiting.pop(raw, None)
+
+    def sever_stuck(self) -> None:
+        """Cut links that have hung, so that their threads raise and reconnect. Never blocks."""
+        for raw, since in [] if self.dialect.one_writer else list(self._waiting.items()):
+            if time.monotonic() - since > self.patience and self._waiting.pop(raw, None) is not None:
+                with suppress(Exception):
+                    self.dialect.sever(raw)
+
+    def close(self) -> None:
+        """Close idle connections. The next use opens new ones."""
+        self.coordination.dispose()
+        if self.owns_engine:
+            self.application.dispose()
+
+    def _persist(self, work: Callable[[Link], T], begin: str | None, within: float) -> T:
+        deadline, may_reconnect = time.monotonic() + within, True
+        while True:
+            committing = False
+            try:
+                with self._turn(begin), self.coordination.connect() as connection, self.watched(connection):
+                    if begin is None:
+                        return work(Link(self, connection))
+                    connection.exec_driver_sql(begin)
+                    result = work(Link(self, connection))
+                    committing = True
+                    connection.commit()
+                    return result
+            except DBAPIError as error:
+                # A connection that died in the pool is worth one more try. A commit that got no reply may have landed.
+                if error.connection_invalidated and may_reconnect and not committing:
+                    may_reconnect = False
+                elif self.dialect.is_contention(error) and time.monotonic() < deadline:
+                    time.sleep(random.uniform(0, 0.005))
+                else:
+                    # After a failover, the pooled connections may lead to what is now a read-only replica.
+                    if self.dialect.is_read_only(error):
+                        self.coordination.dispose()
+                    raise
+
+    @contextmanager
+    def _turn(self, begin: str | None) -> Iterator[None]:
+        # Threads that queue here start the moment the writer ends; SQLite itself would have them sleep and poll.
+        queued = bool(begin) and self.dialect.one_writer and self._writer.acquire(timeout=0.05)
+        try:
+            yield
+        finally:
+            if queued:
+                self._writer.release()
+
+
+def reads(work: Callable[Concatenate[Link, P], T]) -> Callable[Concatenate[Database, P], T]:
+    """Turn a function of a link into one of a database."""
+
+    @functools.wraps(work)
+    def read(database: Database, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return database.read(lambda link: work(link, *args, **kwargs))
+
+    return read
+
+
+def writes(work: Callable[Concatenate[Link, P], T]) -> Callable[Concatenate[Database, P], T]:
+    """Turn a function of a link into one transaction on a database."""
+
+    @functools.wraps(work)
+    def write(database: Database, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return database.write(lambda link: work(link, *args, **kwargs))
+
+    return write
+
+
+@functools.cache
+def _insert_arrays(table: Table, columns: tuple[str, ...]) -> Executable:
+    arrays = [func.unnest(bindparam(f"dp_{name}", type_=ARRAY(table.c[name].type))) for name in columns]
+    return insert(table).from_select(columns, select(*arrays))
+
+
+def _drop_inherited_connections() -> None:
+    for database in list(_OPEN):
+        database._waiting.clear()
+        database._writer = threading.Lock()
+        database.coordination.dispose(close=False)
+        database.application.dispose(close=False)
+
+
+_OPEN: weakref.WeakSet[Database] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_inherited_connections)

@@ -1,0 +1,184 @@
+"""`concurrency`, `rate` and `quota` as one mechanism: lock the limit's row, count, claim."""
+
+import functools
+import hashlib
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from sqlalchemy import bindparam, column, distinct, func, select, table
+
+from deadpool.model.policies import Quota, Rate
+from deadpool.model.spec import Spec
+from deadpool.store import tables
+from deadpool.store.database import Link, Query
+from deadpool.store.dialects import Dialect
+from deadpool.store.queue import Queue, is_held
+
+UNLIMITED = sys.maxsize
+WHOLE_JOB = ""
+BUCKETS = 100  # Claims close in time share a row, so a window holds this many however busy it is.
+
+
+@dataclass(slots=True, eq=False)
+class Want:
+    """One tenant's part in a claim, and afterwards, how it fared."""
+
+    spec: Spec
+    tenant: Any
+    most: int
+    quota: Quota | None = None
+    more: bool = True
+    """Whether it may have further rows that could be claimed now."""
+    served: bool = False
+    blocked: bool = False
+    """Whether a limit stopped it before its rows ran out."""
+    free_at: datetime | None = None
+    """When a rate that stopped it will let it through again."""
+
+
+def lock_names(spec: Spec) -> list[str]:
+    shared = spec.concurrency and spec.concurrency.key
+    own = spec.rate or "quota" in spec.hooks or (spec.concurrency and not shared)
+    return [*([f"job:{spec.name}"] if own else []), *([f"key:{shared}"] if shared else [])]
+
+
+class Limits:
+    """The room that is left under the limits of some wants. It holds until the transaction ends."""
+
+    def __init__(self, link: Link, queue: Queue, wants: Sequence[Want]) -> None:
+        self._link, self._queue = link, queue
+        self._slots: dict[str, int] = {}
+        self._running: Counter[Any] = Counter()
+        self._windows: dict[str, tuple[int, datetime]] = {}
+        self._logged: dict[str, dict[str, Any]] = {}
+        specs = {want.spec for want in wants if want.spec.limited}
+        self.now = link.clock.now()
+        if not specs:
+            return
+        # Counting must be a later statement than locking, to see what the lock's last holder committed.
+        link.execute(_locks(link.dialect), {"names": sorted({name for spec in specs for name in lock_names(spec)})})
+        if queue.tenant is not None and (queue.model is None or any(w.quota and w.quota.at_most for w in wants)):
+            self._running.update({row[0]: row[1] for row in link.execute(_held_by_tenant(queue))})
+        for spec in specs:
+            if spec.concurrency and (slot := lock_names(spec)[-1]) not in self._slots:
+                self._slots[slot] = max(0, spec.concurrency.n - self._occupied(spec))
+        self._read_windows(wants)
+
+    def slots(self, spec: Spec) -> int:
+        """How many more rows, or batches, of this job may run."""
+        return self._slots[lock_names(spec)[-1]] if spec.concurrency else UNLIMITED
+
+    def room(self, spec: Spec) -> int:
+        """How many rows the job's own limits allow."""
+        slots = self.slots(spec)
+        return min(UNLIMITED if spec.batched and slots else slots, self._left(spec.rate, WHOLE_JOB))
+
+    def tenant_room(self, want: Want) -> int:
+        """How many rows the tenant's quota allows."""
+        if want.quota is None:
+            return UNLIMITED
+        at_most = UNLIMITED if want.quota.at_most is None else want.quota.at_most - self._running[want.tenant]
+        return max(0, min(at_most, self._left(want.quota.rate, _tenant_key(want.tenant))))
+
+    def take(self, want: Want, rows: int) -> None:
+        """Count claimed rows against the want's limits."""
+        if want.spec.concurrency and not want.spec.batched:
+            self._slots[lock_names(want.spec)[-1]] -= rows
+        self._running[want.tenant] += rows
+        for key, rate in _rates(want) if rows else ():
+            used, oldest = self._windows.get(key, (0, self.now))
+            self._windows[key] = (used + rows, oldest)
+            self._logged.setdefault(key, self._log_entry(want.spec, key, rate))["claimed"] += rows
+
+    def free_at(self, want: Want) -> datetime | None:
+        """When every rate that has no room for this want will have some."""
+        full = [(key, rate) for key, rate in _rates(want) if rate.n and not self._left(rate, key)]
+        return max((self._windows[key][1] + rate.per for key, rate in full), default=None)
+
+    def log(self) -> None:
+        """Write what was taken under a rate."""
+        if self._logged:
+            self._link.execute(_log_claims(self._link.dialect), list(self._logged.values()))
+
+    def _left(self, rate: Rate | None, key: str) -> int:
+        return UNLIMITED if rate is None else max(0, rate.n - self._windows.get(key, (0, None))[0])
+
+    def _log_entry(self, spec: Spec, key: str, rate: Rate) -> dict[str, Any]:
+        # A bucket takes the time of its latest claim, which can only make the limit stricter.
+        bucket = int(self.now.timestamp() * BUCKETS / rate.per.total_seconds())
+        times = {"claimed_at": self.now, "expires_at": self.now + rate.per}
+        return {"job": spec.name, "tenant": key, "bucket": bucket, "claimed": 0, **times}
+
+    def _read_windows(self, wants: Sequence[Want]) -> None:
+        lengths: dict[timedelta, set[str]] = defaultdict(set)
+        for want in wants:
+            for key, rate in _rates(want):
+                lengths[rate.per].add(key)
+        if lengths:
+            self.now = self._link.read_clock()
+        for length, keys in lengths.items():
+            window = {"job": wants[0].spec.name, "tenants": list(keys), "since": self.now - length}
+            for key, used, oldest in self._link.execute(_claims_since(self._link.dialect), window):
+                self._windows[key] = (int(used), oldest)
+
+    def _occupied(self, spec: Spec) -> int:
+        key = spec.concurrency and spec.concurrency.key
+        if not key:
+            return self._count(self._queue.table, spec.batched) if spec.model else self._running[spec.name]
+        sharers = self._link.execute(select(tables.jobs).where(tables.jobs.c.limit_key == key)).all()
+        in_ledger = {each.name for each in sharers if not each.table_name} | (set() if spec.model else {spec.name})
+        c = tables.ledger.c
+        count = self._link.execute(select(func.count()).where(is_held(c), c.job.in_(in_ledger))).scalar_one()
+        for each in sharers:
+            if each.table_name and each.name != spec.name:
+                names = ("job_state", "job_worker", "job_finished_at", "job_lease_until")
+                count += self._count(
+                    table(each.table_name, *map(column, names), schema=each.table_schema), each.batched
+                )
+        return int(count) + (self._count(self._queue.table, spec.batched) if spec.model else 0)
+
+    def _count(self, source: Any, batched: bool) -> int:
+        # Each batch under a limit has a worker name of its own.
+        units = func.count(distinct(source.c.job_worker)) if batched else func.count()
+        return self._link.execute(select(units).where(is_held(source.c))).scalar_one()  # type: ignore[no-any-return]
+
+
+def _rates(want: Want) -> list[tuple[str, Rate]]:
+    rates = [(WHOLE_JOB, want.spec.rate)] if want.spec.rate else []
+    return [*rates, (_tenant_key(want.tenant), want.quota.rate)] if want.quota and want.quota.rate else rates
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _tenant_key(tenant: object) -> str:
+    """A short key for a tenant of any type and length, distinct from that of every other, NULL included."""
+    return "null" if tenant is None else hashlib.blake2b(str(tenant).encode(), digest_size=16).hexdigest()
+
+
+@functools.cache
+def _locks(dialect: Dialect) -> Query:
+    name = tables.limits.c.name
+    return select(name).where(dialect.among(name, "names")).order_by(name).with_for_update()
+
+
+@functools.cache
+def _held_by_tenant(queue: Queue) -> Query:
+    assert queue.tenant is not None
+    exactly = queue.dialect.exactly(queue.tenant)
+    groups = [queue.tenant] if exactly is None else [queue.tenant, exactly]
+    return select(queue.tenant, func.count()).where(is_held(queue.c)).group_by(*groups)
+
+
+@functools.cache
+def _claims_since(dialect: Dialect) -> Query:
+    c = tables.claims.c
+    recent = (c.job == bindparam("job"), dialect.among(c.tenant, "tenants"), c.claimed_at > bindparam("since"))
+    return select(c.tenant, func.sum(c.claimed), func.min(c.claimed_at)).where(*recent).group_by(c.tenant)
+
+
+@functools.cache
+def _log_claims(dialect: Dialect) -> Any:
+    return dialect.upsert(tables.claims, replace=("claimed_at", "expires_at"), add=("claimed",))

@@ -1,0 +1,106 @@
+"""A table of claimable rows, a claim on one of them, and the guard on every write after the claim."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, cast
+
+from sqlalchemy import Column, ColumnElement, Table, Update, and_, bindparam, inspect, literal_column, update
+from sqlalchemy.orm import Mapper
+
+from deadpool.model.intent import CANCELLED, RUNNING, Intent, tenant_column
+from deadpool.model.spec import Spec
+from deadpool.store.database import Record
+from deadpool.store.dialects import Dialect
+from deadpool.store.tables import ledger
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    """A row that a worker holds, as the claim left it."""
+
+    job: str
+    key: Any
+    version: int
+    worker: str
+    attempt: int
+    recoveries: int
+    scheduled_for: datetime
+    claimed_at: datetime
+    origin: str = "intent"
+    payload: str | None = None
+    checkpoint: str | None = None
+    first_started_at: datetime | None = None
+    row: Any = None
+    """The application's object, once it is loaded."""
+    cancelled: bool = False
+
+
+def in_state(columns: Any, *states: str) -> ColumnElement[bool]:
+    # Spelt out, not bound, or a partial index could not serve a prepared statement.
+    names: list[ColumnElement[str]] = [literal_column(f"'{state}'") for state in states]
+    return cast(ColumnElement[bool], columns.job_state.in_(names) if names[1:] else columns.job_state == names[0])
+
+
+def is_held(columns: Any) -> ColumnElement[bool]:
+    """Rows that some worker has. One that is cancelled while it runs keeps its lease and its slot until it stops."""
+    unfinished = columns.job_finished_at.is_(None)
+    return and_(in_state(columns, RUNNING, CANCELLED), unfinished, columns.job_lease_until.is_not(None))
+
+
+class Queue:
+    """The ledger or an intent table. The ledger is a table like any other, whose tenants are jobs."""
+
+    def __init__(self, model: type[Intent] | None, dialect: Dialect) -> None:
+        self.model = model
+        self.dialect = dialect
+        self.mapper: Mapper[Any] | None = inspect(model, raiseerr=True) if model else None
+        self.table = ledger if self.mapper is None else cast(Table, self.mapper.local_table)
+        self.tenant: Column[Any] | None = ledger.c.job if self.mapper is None else tenant_column(self.mapper)
+        self.c = c = self.table.c
+        self.key = next(iter(self.table.primary_key))
+        self.keys = dialect.among(self.key, "dp_keys")
+        self.unchanged = and_(self.keys, c.job_version == bindparam("dp_version"))
+        self.guard = and_(self.unchanged, c.job_worker == bindparam("dp_worker"))
+        self.claim_columns: list[ColumnElement[Any]] = [
+            *(self.key, c.job_version, c.job_attempts, c.job_recoveries, c.job_scheduled_for, c.job_due_at),
+            *(() if model else (c.job, c.origin, c.payload, c.checkpoint, c.first_started_at)),
+        ]
+        # Both set whichever columns their parameters name.
+        self.guarded_touch = self.update().where(self.guard)
+        self.guarded_change = self.change().where(self.guard)
+
+    def update(self) -> Update:
+        """An UPDATE that leaves the application's `onupdate` columns alone: our bookkeeping is no edit of theirs."""
+        return update(self.table).values({column: column for column in self.c if column.onupdate is not None})
+
+    def change(self) -> Update:
+        """An UPDATE of a row's state, which always raises its version."""
+        return self.update().values(job_version=self.c.job_version + 1)
+
+    def claim_from(self, row: Record, job: str, worker: str, now: datetime, taken: int = 1) -> Claim:
+        """A claim on a row of `claim_columns`, read before it is taken, or with `taken=0` after."""
+        key, version, attempts, recoveries, scheduled_for, due_at = row[:6]
+        claim = Claim(job, key, version + taken, worker, attempts + taken, recoveries, scheduled_for or due_at, now)
+        if self.model is None:
+            claim.job, claim.origin, claim.payload, claim.checkpoint, claim.first_started_at = row[6:11]
+        elif claim.attempt > 1:
+            claim.first_started_at = claim.scheduled_for  # The nearest thing that an intent row has.
+        return claim
+
+
+def queue_of(spec: Spec, dialect: Dialect) -> Queue:
+    return _queue(spec.model, dialect)
+
+
+_queue: Callable[..., Queue] = functools.cache(Queue)
+
+
+def guard_parameters(claims: Iterable[Claim]) -> list[Mapping[str, Any]]:
+    """The parameters of `Queue.guard` for these claims: one set for all that share a version and a worker."""
+    groups: dict[tuple[int, str], list[Any]] = {}
+    for claim in claims:
+        # A cancel raises the version once, and leaves the worker to see the row out.
+        groups.setdefault((claim.version + claim.cancelled, claim.worker), []).append(claim.key)
+    return [{"dp_keys": keys, "dp_version": version, "dp_worker": worker} for (version, worker), keys in groups.items()]

@@ -1,0 +1,124 @@
+"""Rows and their attempts, for people to look at."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import BigInteger, ColumnElement, Uuid, literal, select
+
+from deadpool.model.errors import NotFound
+from deadpool.model.intent import PENDING, RUNNING, SKIPPED, STATES, job_columns
+from deadpool.model.records import AttemptRecord, Occurrence
+from deadpool.model.spec import Spec
+from deadpool.model.text import from_json
+from deadpool.store.database import Link, Query, Record, reads
+from deadpool.store.outcomes import row_key
+from deadpool.store.queue import Queue, in_state, queue_of
+from deadpool.store.tables import attempts, ledger
+
+MOST_ATTEMPTS = 1000
+
+
+def scope_of(queue: Queue, spec: Spec) -> list[ColumnElement[bool]]:
+    """What narrows a queue's rows to this job's."""
+    return [] if queue.model else [ledger.c.job == spec.name]
+
+
+def key_of(queue: Queue, spec: Spec, id: object) -> Any:
+    """An id, perhaps as typed on a command line, as a value of the primary key."""
+    column_type = getattr(queue.key.type, "impl_instance", queue.key.type)
+    try:
+        if isinstance(column_type, Uuid):
+            parsed = uuid.UUID(str(id).strip())
+            return parsed if column_type.as_uuid else str(parsed)
+        if column_type.python_type is not int:
+            return str(id) if column_type is queue.key.type and column_type.python_type is str else id
+        if abs(number := int(str(id))) < 2**63:
+            return literal(number, BigInteger)
+    except ValueError:
+        pass
+    raise NotFound(f"{spec.name} has no row with the id {id!r}")
+
+
+@reads
+def occurrences(
+    link: Link, specs: Sequence[Spec], state: str | None, since: datetime | None, until: datetime | None, limit: int
+) -> list[Occurrence]:
+    """The newest rows of one intent job, or of any number of ledger jobs."""
+    queue = queue_of(specs[0], link.dialect)
+    c, by_name = queue.c, {spec.name: spec for spec in specs}
+    rows = _columns(queue).limit(limit)
+    if queue.model is None:
+        rows = rows.where(c.job.in_(by_name), *([in_state(c, state)] if state else []))
+        rows = rows.where(*_between(c.job_scheduled_for, since, until)).order_by(c.id.desc())
+        return [_occurrence(by_name[row.job], row) for row in link.execute(rows)]
+    # An intent's key need not say how new it is, so each state is read by the time that is indexed for it.
+    found: list[tuple[datetime, Record]] = []
+    for each in [state] if state else STATES:
+        when = c.job_due_at if each in (PENDING, RUNNING) else c.job_finished_at
+        newest = rows.where(in_state(c, each), *_between(when, since, until)).order_by(when.desc())
+        found += [(row._mapping[when] or row.job_due_at, row) for row in link.execute(newest)]
+    found.sort(key=lambda pair: (pair[0], pair[1][0]), reverse=True)
+    return [_occurrence(specs[0], row) for _, row in found[:limit]]
+
+
+@reads
+def get(link: Link, spec: Spec, id: object) -> Occurrence:
+    queue = queue_of(spec, link.dialect)
+    row = link.execute(_columns(queue).where(queue.key == key_of(queue, spec, id), *scope_of(queue, spec))).first()
+    if row is None:
+        raise NotFound(f"{spec.name} has no row with the id {id!r}")
+    found = _occurrence(spec, row)
+    told = select(*(attempts.c[name] for name in AttemptRecord.__annotations__))
+    told = told.where(attempts.c.job == spec.name, attempts.c.row_key == row_key(found.id))
+    newest_first = link.execute(told.order_by(attempts.c.id.desc()).limit(MOST_ATTEMPTS)).mappings().all()
+    history = [AttemptRecord(**each) for each in reversed(newest_first)]
+    if history and history[-1].attempt == found.attempt and found.state != RUNNING and (found.error or not spec.model):
+        found = replace(found, reason=found.reason or (history[-1].reason if found.state != PENDING else None))
+    elif found.attempt and found.state != PENDING:
+        history.append(_latest_attempt(found, row.job_worker))
+    return replace(found, attempts=tuple(history))
+
+
+def _columns(queue: Queue) -> Query:
+    return select(queue.key, *(queue.c[each.name] for each in job_columns())) if queue.model else select(ledger)
+
+
+def _between(column: ColumnElement[Any], since: datetime | None, until: datetime | None) -> list[Any]:
+    return [*([column >= since] if since else []), *([column <= until] if until else [])]
+
+
+def _occurrence(spec: Spec, row: Record) -> Occurrence:
+    in_ledger = spec.model is None
+    declined = "declined" if row.job_state == SKIPPED and row.job_attempts else None
+    return Occurrence(
+        id=row[0],
+        job=spec.name,
+        state=row.job_state,
+        reason=row.reason if in_ledger else declined,
+        trigger=row.origin if in_ledger else "intent",
+        scheduled_for=(row.job_scheduled_for or row.job_due_at).astimezone(spec.zone),
+        due_at=row.job_due_at,
+        started_at=row.started_at if in_ledger else None,
+        finished_at=row.job_finished_at if row.job_state != PENDING else None,
+        attempt=row.job_attempts,
+        error=row.job_error,
+        payload=from_json(row.payload) if in_ledger else None,
+        missed=row.missed if in_ledger else 0,
+        missed_until=row.missed_until.astimezone(spec.zone) if in_ledger and row.missed_until else None,
+    )
+
+
+def _latest_attempt(found: Occurrence, worker: str | None) -> AttemptRecord:
+    return AttemptRecord(
+        attempt=found.attempt,
+        state=found.state,
+        reason=found.reason,
+        worker=worker,
+        started_at=found.started_at,
+        finished_at=found.finished_at,
+        error=None if found.state == RUNNING else found.error,
+        trace_id=None,
+    )

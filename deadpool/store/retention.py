@@ -1,0 +1,81 @@
+"""Deleting what is past keeping, a small batch at a time. Each function says whether more is left."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import timedelta
+
+from sqlalchemy import delete, exists, select, tuple_
+
+from deadpool.model.intent import CANCELLED, DONE, FAILED, SKIPPED
+from deadpool.model.spec import Spec
+from deadpool.store import loading
+from deadpool.store.database import Database, Link, writes
+from deadpool.store.outcomes import row_key
+from deadpool.store.queue import in_state, queue_of
+from deadpool.store.sessions import RunSession
+from deadpool.store.tables import attempts, claims, ledger, workers
+
+BATCH = 500
+_later = ledger.alias("later")
+_SUPERSEDED = exists().where(
+    _later.c.job == ledger.c.job, _later.c.id > ledger.c.id, _later.c.job_finished_at.is_not(None)
+)
+
+
+@writes
+def prune_ledger(link: Link, jobs: Sequence[str], keep: timedelta) -> bool:
+    """Delete these jobs' finished rows, with their attempts, except for each job's newest."""
+    c = ledger.c
+    old = select(c.id, c.job).where(c.job.in_(jobs), in_state(c, DONE, FAILED, SKIPPED, CANCELLED), _SUPERSEDED)
+    old = old.where(c.job_finished_at < link.clock.now() - keep).limit(BATCH).with_for_update(skip_locked=True)
+    doomed: dict[str, list[int]] = defaultdict(list)
+    for key, job in link.execute(old).all():
+        doomed[job].append(key)
+    for job, keys in doomed.items():
+        link.execute(delete(ledger).where(c.id.in_(keys)))
+        _forget_attempts(link, job, keys)
+    return sum(map(len, doomed.values())) == BATCH
+
+
+def prune_intents(database: Database, spec: Spec, keep: timedelta) -> bool:
+    """Archive and delete finished rows in one transaction. Failed rows stay."""
+    queue = queue_of(spec, database.dialect)
+    c, now = queue.c, database.clock.now()
+    old = select(*queue.claim_columns).where(in_state(c, DONE, SKIPPED, CANCELLED), c.job_finished_at < now - keep)
+    if not database.read(lambda link: link.execute(old.limit(1)).first()):
+        return False
+    session = RunSession(database, queue)
+    try:
+        link = Link(database, session.connection())
+        if database.dialect.one_writer:
+            link.execute(delete(workers).where(workers.c.id.is_(None)))  # Takes the write lock, before reading.
+        rows = link.execute(old.limit(BATCH).with_for_update(skip_locked=True)).all()
+        doomed = [queue.claim_from(row, spec.name, "", now, 0) for row in rows]
+        if doomed:
+            loading.fetch(session, queue, doomed)
+            spec.job.archive([each.row for each in doomed], session)
+            # Through the ORM, so that the application's cascades apply.
+            for each in doomed:
+                session.delete(each.row)
+            _forget_attempts(link, spec.name, [each.key for each in doomed])
+            session.commit_unguarded()
+        return len(doomed) == BATCH
+    finally:
+        session.discard()
+
+
+@writes
+def prune_bookkeeping(link: Link) -> bool:
+    """Delete the notes on dead workers, on claims that have left their window, and on intents' old errors."""
+    now, more = link.clock.now(), False
+    for table in (workers, claims, attempts):
+        key = list(table.primary_key)
+        expired = select(*key).where(table.c.expires_at < now).limit(BATCH).with_for_update(skip_locked=True)
+        if keys := [tuple(row) for row in link.execute(expired)]:
+            link.execute(delete(table).where(tuple_(*key).in_(keys)))
+        more |= len(keys) == BATCH
+    return more
+
+
+def _forget_attempts(link: Link, job: str, keys: Sequence[object]) -> None:
+    link.execute(delete(attempts).where(attempts.c.job == job, attempts.c.row_key.in_(map(row_key, keys))))

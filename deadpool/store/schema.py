@@ -1,0 +1,148 @@
+"""Creates and upgrades our own tables, and checks the application's."""
+
+import logging
+from collections.abc import Callable, Iterable
+
+from sqlalchemy import func, insert, inspect, select, update
+from sqlalchemy.engine import Inspector
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.schema import CreateIndex, CreateTable
+
+from deadpool.model.errors import SetupError
+from deadpool.model.intent import job_columns, job_indexes
+from deadpool.model.spec import Spec
+from deadpool.store import tables
+from deadpool.store.database import Database, Link, reads
+from deadpool.store.queue import Queue, queue_of
+
+log = logging.getLogger("deadpool")
+# The step from each older format to the next. Each must leave the tables usable by workers of the older release.
+UPGRADES: dict[int, Callable[[Link], None]] = {}
+
+
+class Schema:
+    """Sees to the tables on a pool's first use of them."""
+
+    def __init__(self, database: Database, *, migrate: bool) -> None:
+        self._database, self._may_migrate = database, migrate
+        self._current = False
+        self._checked: set[Spec] = set()
+
+    def open(self, specs: Iterable[Spec] = ()) -> Database:
+        """The database, with our tables current and these jobs' own tables checked."""
+        if not self._current:
+            self._prepare(migrate=self._may_migrate)
+        if unchecked := [spec for spec in specs if spec.model and spec not in self._checked]:
+            for warning in check_intents(self._database, unchecked):
+                log.warning("%s", warning)
+            self._checked.update(unchecked)
+        return self._database
+
+    def open_within(self, link: Link) -> None:
+        """`open`, for a caller who is in a transaction."""
+        if self._current or is_current(link, migrate=self._may_migrate):
+            self._current = self._current or not self._database.dialect.one_writer
+        elif self._database.dialect.one_writer:
+            # The caller may hold the write lock. It may also roll back, so nothing is remembered.
+            link.connection.exec_driver_sql("SAVEPOINT deadpool")
+            upgrade(link)
+        else:
+            self.open()
+
+    def migrate(self) -> None:
+        self._prepare(migrate=True)
+
+    def _prepare(self, *, migrate: bool) -> None:
+        database = self._database
+        try:
+            if not database.read(lambda link: is_current(link, migrate=migrate)):
+                database.write(upgrade, within=60)
+            if database.dialect.one_writer and database.owns_engine:
+                # Only now: a database that we refuse is left untouched.
+                database.read(lambda link: link.connection.exec_driver_sql("PRAGMA journal_mode = WAL").all())
+        except DBAPIError as error:
+            raise SetupError(f"cannot use the database {database}: {' '.join(str(error.orig).split())}") from error
+        self._current = True
+
+
+def is_current(link: Link, *, migrate: bool) -> bool:
+    found = _format(link)
+    if found is not None and found > tables.FORMAT:
+        raise SetupError(
+            f"the deadpool_* tables are in format {found}, from a newer release, and this one reads up to "
+            f"{tables.FORMAT}; upgrade deadpool-jobs. Nothing was changed"
+        )
+    if found != tables.FORMAT and not migrate:
+        trouble = "missing" if found is None else f"in the older format {found}"
+        raise SetupError(f"the deadpool_* tables are {trouble}; run `deadpool migrate` or call pool.migrate()")
+    return found == tables.FORMAT
+
+
+def upgrade(link: Link) -> None:
+    with link.dialect.schema_lock(link.connection):
+        if is_current(link, migrate=True):
+            return
+        found = _format(link)
+        if found is not None:
+            for older in range(found, tables.FORMAT):
+                UPGRADES[older](link)
+            link.execute(update(tables.formats).values(version=tables.FORMAT))
+            return
+        # MySQL commits each of these alone, so the format row comes last and a half-made schema is completed.
+        for table in tables.metadata.sorted_tables:
+            table.create(link.connection, checkfirst=True)
+            for index in table.indexes:
+                index.create(link.connection, checkfirst=True)
+        link.execute(insert(tables.formats).values(version=tables.FORMAT))
+
+
+def creation_sql(database: Database) -> str:
+    """The statements that create our tables in an empty database."""
+    dialect = database.application.dialect
+    statements = []
+    for table in tables.metadata.sorted_tables:
+        statements.append(str(CreateTable(table).compile(dialect=dialect)).strip())
+        indexes = sorted(table.indexes, key=lambda index: str(index.name))
+        statements += [str(CreateIndex(index).compile(dialect=dialect)) for index in indexes]
+    statements.append(f"INSERT INTO {tables.formats.name} (version) VALUES ({tables.FORMAT})")
+    return "".join(f"{statement};\n" for statement in statements)
+
+
+@reads
+def check_intents(link: Link, specs: Iterable[Spec]) -> list[str]:
+    """Raise if an intent table lacks our columns. Missing indexes only cost speed, and are returned as warnings."""
+    inspector = inspect(link.connection)
+    warnings = []
+    for spec in specs:
+        if spec.model:
+            queue = queue_of(spec, link.dialect)
+            schema = link.connection.schema_for_object(queue.table)
+            _check_columns(inspector, spec, queue, schema)
+            present = [tuple(index["column_names"]) for index in inspector.get_indexes(queue.table.name, schema)]
+            warnings += [
+                f"{spec.name}: table {queue.table.fullname} has no index on ({', '.join(index.columns)}), so claims "
+                "will slow down as it grows; add it with `alembic revision --autogenerate`"
+                for index in job_indexes(queue.table.name, None if queue.tenant is None else queue.tenant.name)
+                if index.columns not in present
+            ]
+    return warnings
+
+
+def _check_columns(inspector: Inspector, spec: Spec, queue: Queue, schema: str | None) -> None:
+    name = queue.table.name
+    if not inspector.has_table(name, schema):
+        raise SetupError(
+            f"{spec.name} works on the table {name}, which does not exist; run your migrations or create_all()"
+        )
+    present = {column["name"] for column in inspector.get_columns(name, schema)}
+    if missing := [column.name for column in job_columns() if column.name not in present]:
+        raise SetupError(
+            f"{spec.name} works on the table {name}, which lacks {', '.join(missing)}; add them in an Alembic "
+            f'migration with deadpool.alembic.adopt(op, "{name}", existing="done")'
+        )
+
+
+def _format(link: Link) -> int | None:
+    if not inspect(link.connection).has_table(tables.formats.name, link.connection.schema_for_object(tables.formats)):
+        return None
+    return link.execute(select(func.max(tables.formats.c.version))).scalar()

@@ -1,0 +1,158 @@
+"""`run.session`: the transaction that commits with a row's completion, or not at all."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from sqlalchemy import Connection, Engine, event, inspect
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+
+from deadpool.model.errors import JobCancelled
+from deadpool.store import outcomes
+from deadpool.store.database import Database, Link
+from deadpool.store.outcomes import ClaimLost, Outcome
+from deadpool.store.queue import Claim, Queue
+
+COMMIT_REFUSED = (
+    "this session commits together with the row's completion, so it cannot be committed by hand; "
+    "use session.flush() to write now, or run.checkpoint() to commit the work so far"
+)
+
+
+class RunSession(Session):
+    """A session that connects when first needed, and that only Deadpool commits."""
+
+    def __init__(self, database: Database, queue: Queue, engine: Engine | None = None) -> None:
+        super().__init__(engine or database.sessions, expire_on_commit=False)
+        self._database, self._queue, self._engine = database, queue, engine or database.sessions
+        self._connection: Connection | None = None
+        self._lock = threading.Lock()
+        self._may_commit = self._revoked = self._unreachable = False
+        self._claims: Sequence[Claim] = ()
+
+    def get_bind(self, *args: Any, **kwargs: Any) -> Connection:
+        if self._revoked:
+            raise JobCancelled("this attempt was abandoned, and its session is closed")
+        if self._connection is None:
+            self._unreachable = True
+            self._connection = self._engine.connect()
+            self._unreachable = False
+        return self._connection
+
+    def commit(self) -> None:
+        raise RuntimeError(COMMIT_REFUSED)
+
+    def close(self) -> None:
+        """Does nothing, so that `with run.session:` cannot drop the work that it has just done."""
+
+    @property
+    def has_work(self) -> bool:
+        """Whether there may be anything to commit."""
+        return self._connection is not None or not self._is_clean()
+
+    @property
+    def link_failed(self) -> bool:
+        """Whether the database could not be reached, or the connection to it broke."""
+        return self._unreachable or (self._connection is not None and self._connection.invalidated)
+
+    def hold(self, claims: Sequence[Claim], *, attached: bool) -> None:
+        """Make these the session's claims, and add their rows to it unless it has just loaded them."""
+        self._claims = claims
+        for claim in () if attached else claims:
+            if claim.row is not None:
+                self.add(claim.row)
+
+    def as_async(self) -> AsyncSession:
+        return AsyncSession(sync_session_class=lambda **_: self)  # type: ignore[arg-type]
+
+    @contextmanager
+    def borrowing(self, link: Link) -> Iterator[None]:
+        """Read through coordination's connection, which begins no transaction of the job's."""
+        self._connection = link.connection
+        try:
+            yield
+            self._commit()
+        except BaseException:
+            self.rollback()
+            raise
+        finally:
+            self._connection = None
+
+    def finish(self, ended: Sequence[Outcome], seal: Callable[[], None]) -> None:
+        """Commit the work together with these outcomes. `seal` raises if it is too late."""
+        self.flush()
+        seal()
+        # The claim on a row that the job deleted was proved by _prove_before_deleting.
+        remaining = [each for each in ended if each.claim.row is None or not inspect(each.claim.row).was_deleted]
+        self._commit_if(lambda link: outcomes.write(link, self._queue, remaining))
+
+    def save(self, values: dict[str, Any], check: Callable[[], None]) -> None:
+        """Commit the work so far, setting `values` on the claimed rows. `check` raises if it is too late."""
+        self.flush()
+        check()
+        self._commit_if(lambda link: self._touch(link, self._claims, values))
+
+    def commit_unguarded(self) -> None:
+        self._commit()
+
+    def discard(self) -> None:
+        """Undo everything since the last checkpoint, and let go of every object."""
+        with suppress(Exception):  # A broken connection has nothing left to undo.
+            super().close()
+        self._release()
+        self._unreachable = False
+
+    def revoke(self) -> None:
+        """From another thread: end the transaction of code that will not stop, and so free its locks."""
+        with self._lock, suppress(Exception):
+            self._revoked = True
+            if self._connection is not None:
+                self._database.dialect.sever(self._connection.connection.driver_connection)
+
+    def _commit_if(self, guard: Callable[[Link], None]) -> None:
+        connection = self.connection()
+        with self._database.watched(connection):
+            if limit := self._database.dialect.limit_idling(self._database.patience):
+                connection.exec_driver_sql(limit)
+            guard(Link(self._database, connection))
+            self._commit()
+        self._release()
+
+    def _touch(self, link: Link, claims: Sequence[Claim], values: dict[str, Any]) -> None:
+        for version, worker in {(claim.version, claim.worker) for claim in claims}:
+            keys = [claim.key for claim in claims if (claim.version, claim.worker) == (version, worker)]
+            guard = {"dp_keys": keys, "dp_version": version, "dp_worker": worker}
+            if link.execute(self._queue.guarded_touch, values | guard).rowcount != len(keys):
+                raise ClaimLost
+
+    def _commit(self) -> None:
+        self._may_commit = True
+        try:
+            super().commit()
+        finally:
+            self._may_commit = False
+
+    def _release(self) -> None:
+        with self._lock:
+            connection, self._connection = self._connection, None
+        if connection is not None:
+            with suppress(Exception):
+                if self._revoked:
+                    connection.invalidate()
+                connection.close()
+
+
+@event.listens_for(RunSession, "before_commit")
+def _refuse_commit(session: RunSession) -> None:
+    # Also reached by `with session.begin():`, which does not go through Session.commit.
+    if not session._may_commit and not session.in_nested_transaction():
+        raise RuntimeError(COMMIT_REFUSED)
+
+
+@event.listens_for(RunSession, "before_flush")
+def _prove_before_deleting(session: RunSession, *_: object) -> None:
+    if deleted := session.deleted:
+        doomed = [claim for claim in session._claims if claim.row in deleted]
+        session._touch(Link(session._database, session.connection()), doomed, {"job_error": None})

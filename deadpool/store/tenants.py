@@ -1,0 +1,93 @@
+"""Finding tenants that have due work, at a cost that depends on neither their number nor their backlog."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Integer, bindparam, literal_column, select, true
+from sqlalchemy.orm import Session
+
+from deadpool.model.intent import PENDING
+from deadpool.model.spec import Spec
+from deadpool.store.database import Link, Query, reads, writes
+from deadpool.store.queue import Queue, in_state
+
+STRIDE = 100
+
+
+@dataclass(slots=True)
+class Stretch:
+    """Tenants with due rows: `ahead` on the next stretch of the lap, and `ends` among the oldest and newest rows."""
+
+    ahead: list[Any]
+    ends: list[Any]
+    cursor: Any
+    """Where the next stretch starts, or None if this one ends the lap."""
+
+
+@writes
+def walk(link: Link, queue: Queue, cursor: Any) -> Stretch:
+    """Hop along the tenant index, from one tenant's first row to the next one's."""
+    now = {"dp_now": link.clock.now()}
+    ends = [tenant for newest in (True, False) for tenant in link.execute(_at_end(queue, newest), now).scalars()]
+    if not ends:
+        return Stretch([], [], None)
+    heads = list(link.execute(_first_of_null(queue)).all()) if cursor is None and _tenant(queue).nullable else []
+    if link.dialect.arrays:
+        hops = list(link.execute(_hops(queue, cursor is None), {"dp_after": cursor}).all())
+    else:
+        hops = []
+        while len(hops) < STRIDE and (hop := link.execute(_hop(queue, cursor is None), {"dp_after": cursor}).first()):
+            hops.append(hop)
+            cursor = hop[0]
+    ahead = [tenant for tenant, due_at in heads + hops if due_at <= now["dp_now"]]
+    return Stretch(ahead, list(dict.fromkeys(ends)), hops[-1][0] if len(hops) == STRIDE else None)
+
+
+@reads
+def ask_quotas(link: Link, spec: Spec, tenants: list[Any]) -> list[object]:
+    """What the job's `quota` returns, or raises, for each tenant."""
+    answers: list[object] = []
+    with Session(link.connection) as session:
+        for tenant in tenants:
+            try:
+                answers.append(spec.job.quota(tenant, session))
+            except Exception as error:
+                session.rollback()
+                answers.append(error)
+    return answers
+
+
+def _tenant(queue: Queue) -> Any:
+    return queue.tenant
+
+
+def _first(queue: Queue) -> Query:
+    columns = _tenant(queue).label("tenant"), queue.c.job_due_at.label("due_at")
+    order = _tenant(queue), queue.c.job_due_at
+    return select(*columns).where(in_state(queue.c, PENDING)).order_by(*order).limit(literal_column("1", Integer))
+
+
+@functools.cache
+def _first_of_null(queue: Queue) -> Query:
+    return _first(queue).where(_tenant(queue).is_(None))
+
+
+@functools.cache
+def _hop(queue: Queue, first: bool) -> Query:
+    tenant = _tenant(queue)
+    return _first(queue).where(tenant.is_not(None) if first else tenant > bindparam("dp_after"))
+
+
+@functools.cache
+def _hops(queue: Queue, first: bool) -> Query:
+    hops = select(_hop(queue, first).subquery()).cte("dp_hops", recursive=True)
+    following = _first(queue).where(_tenant(queue) > hops.c.tenant).correlate(hops).lateral()
+    return select(hops.union_all(select(following).select_from(hops.join(following, true())))).limit(STRIDE)
+
+
+@functools.cache
+def _at_end(queue: Queue, newest: bool) -> Query:
+    due_at = queue.c.job_due_at
+    due = select(_tenant(queue)).where(in_state(queue.c, PENDING), due_at <= bindparam("dp_now"))
+    return due.order_by(due_at.desc() if newest else due_at).limit(STRIDE)

@@ -1,0 +1,81 @@
+"""A `Run` with no worker behind it, for calling `perform` directly."""
+
+import asyncio
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeVar
+
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+
+from deadpool.model.errors import JobCancelled
+from deadpool.model.run import Run
+from deadpool.model.text import from_json, to_json
+from deadpool.schedules import utc
+
+T = TypeVar("T")
+
+
+@dataclass
+class _TestHost:
+    time: datetime
+    given_session: Session | None
+    given_async_session: AsyncSession | None
+    cancelled: bool
+
+    def session(self) -> Session:
+        return _given(self.given_session, "session")
+
+    def async_session(self) -> AsyncSession:
+        return _given(self.given_async_session, "async_session")
+
+    def stop_error(self) -> Exception | None:
+        return JobCancelled("the test made this run cancelled") if self.cancelled else None
+
+    def now(self) -> datetime:
+        return self.time
+
+    def sleep(self, seconds: float) -> None:
+        self.time += timedelta(seconds=seconds)
+
+    def checkpoint(self, run: Run, state: object) -> Any:
+        run.check()
+        run.state = run.state if state is None else from_json(to_json(state, "the checkpoint"))
+        if self.given_session:
+            self.given_session.commit()
+        return self.given_async_session.commit() if self.given_async_session else _Done()
+
+
+class _Done:
+    """Can be awaited, and need not be."""
+
+    def __await__(self) -> Any:
+        return asyncio.sleep(0).__await__()
+
+
+def make_run(
+    *,
+    id: object = 1,
+    job: str = "job",
+    scheduled_for: datetime | None = None,
+    started_at: datetime | None = None,
+    attempt: int = 1,
+    trigger: str = "schedule",
+    payload: object = None,
+    state: object = None,
+    session: Session | None = None,
+    async_session: AsyncSession | None = None,
+    cancelled: bool = False,
+) -> Run:
+    """A run with these fields. `now()` starts at `started_at`, or else `scheduled_for`, and moves only by `sleep()`."""
+    started_at = utc(started_at or scheduled_for or datetime.now(UTC), "started_at")
+    utc(scheduled_for or started_at, "scheduled_for")
+    host = _TestHost(started_at, session, async_session, cancelled)
+    payload = from_json(to_json(payload, "the payload"))
+    return Run(host, id, job, scheduled_for or started_at, started_at, attempt, trigger, payload, state)
+
+
+def _given(value: T | None, name: str) -> T:
+    if value is None:
+        raise RuntimeError(f"this run has no {name}; pass make_run({name}=...), or use a Simulation")
+    return value

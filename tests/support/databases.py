@@ -1,0 +1,41 @@
+"""Scratch databases on the test servers."""
+
+import os
+import secrets
+from contextlib import contextmanager, suppress
+
+from sqlalchemy import create_engine, make_url
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.pool import NullPool
+
+SERVERS = {"postgres": "DEADPOOL_TEST_POSTGRES", "mysql": "DEADPOOL_TEST_MYSQL"}
+DRIVERS = {"postgres": "postgresql+psycopg", "mysql": "mysql+pymysql"}
+ASYNC_DRIVERS = {"sqlite": "sqlite+aiosqlite", "postgresql": "postgresql+psycopg", "mysql": "mysql+aiomysql"}
+
+
+def async_url(url):
+    url = make_url(url)
+    return url.set(drivername=ASYNC_DRIVERS[url.get_backend_name()])
+
+
+@contextmanager
+def fresh_database(kind, folder, server=None):
+    """Yields the URL of a new database with a random name. Nothing else on the server is touched."""
+    if kind == "sqlite":
+        yield f"sqlite:///{folder}/test.db"
+        return
+    server = make_url(server or os.environ[SERVERS[kind]]).set(drivername=DRIVERS[kind])
+    name = f"deadpool_test_{secrets.token_hex(6)}"
+    admin = create_engine(server, isolation_level="AUTOCOMMIT", poolclass=NullPool)
+    with admin.connect() as connection:
+        connection.exec_driver_sql(f"CREATE DATABASE {name}")
+    try:
+        yield server.set(database=name).render_as_string(hide_password=False)
+    finally:
+        with admin.connect() as connection:
+            if kind == "mysql":
+                users = f"SELECT id FROM information_schema.processlist WHERE db = '{name}'"
+                for user in connection.exec_driver_sql(users).scalars().all():
+                    with suppress(DBAPIError):  # It has just left.
+                        connection.exec_driver_sql(f"KILL {user}")
+            connection.exec_driver_sql(f"DROP DATABASE {name}" + (" WITH (FORCE)" if kind == "postgres" else ""))

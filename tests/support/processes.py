@@ -1,0 +1,88 @@
+"""Real worker processes. Each runs `pool.run()` on jobs from tests.support.jobs, built by a Python expression."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+from tests.support.waiting import until
+
+ROOT = Path(__file__).parents[2]
+
+
+class Processes:
+    def __init__(self, url, folder):
+        self.url, self.folder, self.started = url, Path(folder), []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.started:
+            process.kill()
+            process.wait()
+
+    def start(self, jobs, *, url=None, prelude="", call="run", **options):
+        """Start a worker. Options are the pool's, with times in seconds."""
+        log = self.folder / f"worker-{len(self.started)}.log"
+        arguments = json.dumps([url or self.url, jobs, prelude, call, {"poll": 0.05} | options])
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "tests.support.processes", arguments],
+                cwd=ROOT,
+                env=os.environ | {"JOURNAL": str(self.folder / "journal")},
+                stdout=output,
+                stderr=output,
+            )
+        process.log = log
+        self.started.append(process)
+        return process
+
+    def start_many(self, count, jobs, **options):
+        """Start workers together, and wait until all are up."""
+        workers = [self.start(jobs, **options) for _ in range(count)]
+        for worker in workers:
+            self.wait_until_up(worker)
+        return workers
+
+    def wait_until_up(self, worker):
+        until(lambda: " started with " in worker.log.read_text() or worker.poll() is not None)
+        assert " started with " in worker.log.read_text(), worker.log.read_text()
+        return worker
+
+    def stop(self, *workers):
+        for worker in workers:
+            worker.send_signal(signal.SIGTERM)
+        for worker in workers:
+            assert worker.wait(60) == 0, worker.log.read_text()
+
+    def journal(self, kind):
+        """What the jobs noted outside the database, in order."""
+        path = self.folder / "journal"
+        whole_lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [entry for entry in map(json.loads, whole_lines) if entry["kind"] == kind]
+
+    def open_gate(self):
+        (self.folder / "journal.gate").touch()
+
+
+def main():
+    import logging
+
+    from deadpool import Deadpool
+    from tests.support import jobs as known
+
+    url, jobs, prelude, call, options = json.loads(sys.argv[1])
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    exec(prelude, vars(known))
+    for name in options.keys() & {"lease", "poll", "shutdown_timeout"}:
+        options[name] = timedelta(seconds=options[name])
+    pool = Deadpool(url, eval(f"[{jobs}]", vars(known)), **options)
+    getattr(known, call)(pool) if hasattr(known, call) else getattr(pool, call)()
+
+
+if __name__ == "__main__":
+    main()
