@@ -1,0 +1,6 @@
+"""`python -m deadpool`."""
+
+from deadpool.cli import main
+
+if __name__ == "__main__":
+    main()

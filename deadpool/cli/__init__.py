@@ -1,0 +1,64 @@
+"""The `deadpool` command."""
+
+import os
+import sys
+from typing import Any
+
+import typer
+
+from deadpool.cli import preparing, seeing, steering, upcoming, working
+from deadpool.cli.loading import APP_VARIABLE, App
+from deadpool.cli.output import complain
+from deadpool.operations import EXPLAINED, explain
+
+COMMANDS = {
+    "Work": {"run": working.run, "dashboard": working.dashboard},
+    "See": {
+        "status": seeing.status,
+        "list": seeing.list_rows,
+        "show": seeing.show,
+        "next": upcoming.next_instants,
+        "health": seeing.health,
+    },
+    "Steer": {
+        "trigger": steering.trigger,
+        "retry": steering.retry,
+        "cancel": steering.cancel,
+        "pause": steering.pause,
+        "resume": steering.resume,
+        "backfill": steering.backfill,
+    },
+    "Deploy": {"check": preparing.check, "migrate": preparing.migrate},
+}
+# Click's UsageError, which Typer does not export, and which newer releases take from their own copy of Click.
+BadUsage: Any = typer.BadParameter.__base__
+
+
+def main() -> None:
+    """Run the command in `sys.argv`. It exits with 1 if the request fails, and with 2 if it is malformed."""
+    try:
+        sys.exit(
+            typer.main.get_command(_commands()).main(sys.argv[1:] or ["--help"], "deadpool", standalone_mode=False)
+        )
+    except BadUsage as error:
+        command = error.ctx.command_path if error.ctx else "deadpool"
+        complain(f"{error.format_message().rstrip('.')} (see `{command} --help`)")
+        sys.exit(2)
+    except EXPLAINED as error:
+        complain(explain(error))
+        sys.exit(1)
+
+
+def _commands() -> typer.Typer:
+    commands = typer.Typer(add_completion=False, callback=_before_command, rich_markup_mode="markdown")
+    for panel, named in COMMANDS.items():
+        for name, command in named.items():
+            commands.command(name, rich_help_panel=panel)(command)  # type: ignore[type-var]
+    return commands
+
+
+def _before_command(app: App = None) -> None:
+    """Run, see and steer the jobs of a Deadpool."""
+    # The command's own options are parsed after this, so --app works on either side of its name.
+    if app:
+        os.environ[APP_VARIABLE] = app

@@ -1,0 +1,64 @@
+"""Commands for a deploy, before any worker starts."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from deadpool.cli.loading import App, AsJson, load
+from deadpool.cli.output import complain, print_json, say
+from deadpool.model.spec import Spec
+from deadpool.operations import EXPLAINED, Internals, explain
+from deadpool.schedules import Schedule, following
+
+
+def check(app: App = None, as_json: AsJson = False) -> None:
+    """Check the policies, the database and the tables, and change nothing."""
+    internals = Internals(load(app))
+    specs = internals.specs.values()
+    checks: list[Callable[[], list[str]]] = [partial(_check_job, spec) for spec in specs]
+    checks += [
+        internals.check_own_tables,
+        *(partial(internals.check_intent_table, spec) for spec in specs if spec.model),
+    ]
+    problems, warnings = [], []
+    for each in checks:
+        try:
+            warnings += each()
+        except EXPLAINED as error:
+            # An unreachable database fails several checks in the same words.
+            if explain(error) not in problems:
+                problems.append(explain(error))
+    if as_json:
+        print_json({"ok": not problems, "problems": problems, "warnings": warnings})
+    else:
+        for problem in problems:
+            complain(problem)
+        for warning in warnings:
+            complain(warning, "warning")
+        if not problems:
+            say(f"ok: {len(specs)} job(s) on {internals.address}")
+    raise typer.Exit(1 if problems else 0)
+
+
+def migrate(
+    sql: Annotated[bool, typer.Option("--sql", help="Print the SQL for an empty database, and run nothing.")] = False,
+    app: App = None,
+) -> None:
+    """Create or upgrade Deadpool's own tables."""
+    pool = load(app)
+    if sql:
+        print(Internals(pool).creation_sql(), end="")
+        return
+    pool.migrate()
+    say(f"The deadpool_* tables of {Internals(pool).address} are up to date.")
+
+
+def _check_job(spec: Spec) -> list[str]:
+    """What building the pool has not already checked."""
+    if spec.isolation == "process":
+        spec.pickled()
+    ended = isinstance(spec.repeat, Schedule) and following(spec.repeat, datetime.now(UTC)) is None
+    return [f"{spec.name}: its schedule, {spec.repeat}, has no more instants"] if ended else []

@@ -1,0 +1,56 @@
+"""A job's policy in words."""
+
+from datetime import timedelta
+
+from deadpool.model.policies import AtMost, Misfire
+from deadpool.model.retry import Retry
+from deadpool.model.spec import Spec
+from deadpool.schedules import Schedule
+from deadpool.schedules.text import duration_text
+
+
+def policy_of(spec: Spec) -> dict[str, str]:
+    """Each policy that applies to the job, under its member's name."""
+    misses = spec.model is None and isinstance(spec.repeat, Schedule)
+    policy = {
+        "delay": spec.delay is not None and _span(spec.delay),
+        "concurrency": _concurrency(spec.concurrency, scheduled=spec.model is None),
+        "rate": spec.rate and f"{spec.rate.n:,} per {_span(spec.rate.per).removeprefix('1 ')}",
+        "quota": "quota" in spec.hooks and "set for each tenant by the job",
+        "batch_size": spec.model and f"{spec.batch_size:,}",
+        "timeout": "none" if spec.timeout is None else _span(spec.timeout),
+        "failure": "decided by the job" if "handle_failure" in spec.hooks else _failure(spec.job.failure),
+        "recoveries": str(spec.recoveries),
+        "misfire": misses and _misfire(spec.misfire),
+        "isolation": spec.isolation,
+        "keep": "for ever" if spec.keep is None else _span(spec.keep),
+    }
+    return {name: words for name, words in policy.items() if isinstance(words, str)}
+
+
+def _span(span: timedelta) -> str:
+    return duration_text(span) or "0 seconds"
+
+
+def _concurrency(limit: AtMost | None, *, scheduled: bool) -> str:
+    if limit is None:
+        return "no limit"
+    shared = f", shared as {limit.key}" if limit.key else ""
+    return f"at most {limit.n:,}{shared}; " + (
+        "an overlap is skipped" if scheduled and not limit.wait else "others wait"
+    )
+
+
+def _failure(retry: Retry | None) -> str:
+    if retry is None:
+        return "no retry"
+    attempts = f"up to {retry.max_attempts:,} attempts" if retry.max_attempts else "retry until its stop rule"
+    wait = f", {_span(retry.wait)} apart" if isinstance(retry.wait, timedelta) else ""
+    errors = retry.on if isinstance(retry.on, tuple) else (retry.on,)
+    names = [error.__name__ if isinstance(error, type) else "a condition" for error in errors]
+    return attempts + wait + ("" if retry.on is Exception else f", on {' or '.join(names)}")
+
+
+def _misfire(misfire: Misfire) -> str:
+    runs = {0: "skip all", 1: "run the latest"}.get(misfire.runs, f"run the latest {misfire.runs:,}")
+    return f"{runs} of those over {_span(misfire.grace)} late"
