@@ -1,16 +1,18 @@
 """A fresh, real database for each test: SQLite always, and the servers that the environment names."""
 
 import os
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
 from sqlalchemy import create_engine
 
 from deadpool import Deadpool
+from deadpool.testing import Simulation
 from tests.support.app import Base
 from tests.support.databases import SERVERS, fresh_database
 from tests.support.processes import Processes
-from tests.support.waiting import QUICK
+from tests.support.waiting import QUICK, START
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -67,3 +69,14 @@ def processes(url, tmp_path):
     """Starts real worker processes, and ends them afterwards."""
     with Processes(url, tmp_path) as processes:
         yield processes
+
+
+@pytest.fixture
+def simulate(url, engine):
+    """Builds simulations on the test's database."""
+    with ExitStack() as stack:
+
+        def simulate(*jobs, start=START, **options):
+            return stack.enter_context(Simulation(jobs, start=start, database=url, **options))
+
+        yield simulate

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from deadpool.executor.setting import Setting
+from deadpool.model.spec import Spec
 from deadpool.store import registry, retention
 
 
@@ -35,12 +36,12 @@ class Sweeper:
         self.bell = threading.Event()
         database = setting.database
         self._chores: dict[str, Callable[[], bool]] = {"bookkeeping": lambda: retention.prune_bookkeeping(database)}
-        in_ledger: dict[timedelta, list[str]] = defaultdict(list)
+        in_ledger: dict[timedelta, list[Spec]] = defaultdict(list)
         for name, spec in setting.specs.items():
             if spec.keep is not None and spec.model:
                 self._chores[f"{name}'s rows"] = functools.partial(retention.prune_intents, database, spec, spec.keep)
             elif spec.keep is not None:
-                in_ledger[spec.keep].append(name)
+                in_ledger[spec.keep].append(spec)
         for keep, jobs in in_ledger.items():
             self._chores[f"occurrences after {keep}"] = functools.partial(retention.prune_ledger, database, jobs, keep)
         keeps = [spec.keep.total_seconds() / 2 for spec in setting.specs.values() if spec.keep is not None]

@@ -26,6 +26,9 @@ class Claimer:
         self.turns = {lane: Turns(setting, lane) for lane in tenanted}
         self._turn = itertools.count(1)
         self.errors: dict[str, Exception] = {}
+        """By table, for those that cannot be claimed from."""
+        self.contention: Exception | None = None
+        """Set when a claim has given up waiting for a lock."""
 
     def step(self) -> bool:
         """Make one claim for each job that has work and a turn. Returns whether any was made."""
@@ -82,7 +85,10 @@ class Claimer:
         except Exception as error:
             if self._setting.database.is_outage(error):
                 raise
-            self.errors[first.queue.table.name] = error
+            if self._setting.database.is_contention(error):
+                self.contention = error
+            else:
+                self.errors[first.queue.table.name] = error
             self._setting.reporter.trouble(f"claiming from {first.queue.table.name}", error, first.spec.name)
         finally:
             for lane in portions:

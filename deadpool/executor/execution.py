@@ -139,7 +139,10 @@ class Execution(Verdicts):
     def _is_not_the_jobs_fault(self, error: BaseException) -> bool:
         if self.control.stop or self.workspace.link_failed or isinstance(error, ClaimLost):
             return True
-        return self.database.is_read_only(error) or (self._committing and self.database.is_contention(error))
+        if self.database.is_read_only(error):
+            self.workspace.revoke()  # After a failover, this connection leads to what is now a replica.
+            return True
+        return self._committing and self.database.is_contention(error)
 
     def _landed(self, outcome: Outcome) -> bool:
         """Whether a commit that got no reply went through."""

@@ -28,6 +28,8 @@ class Holdings:
         self.recorder = Recorder(setting, self._recorded)
         self.on_room: Callable[[], object] = lambda: None
         self.on_recorded: Callable[[Lane, Sequence[Outcome]], object] = lambda lane, outcomes: None
+        self.arrivals = 0
+        """Goes up whenever rows are taken on."""
         self.emptied = threading.Event()
         self._recovered: Claim | None = None
 
@@ -38,6 +40,7 @@ class Holdings:
 
     def accept(self, lane: Lane, calls: list[list[Claim]]) -> None:
         claimed = self._clock.monotonic() - (self._clock.now() - calls[0][0].claimed_at).total_seconds()
+        self.arrivals += 1
         attempts = [Attempt(lane, claims, claimed) for claims in calls]
         self.attempts.update({claim: attempt for attempt in attempts for claim in attempt.claims})
         self._recovered = next((claims[0] for claims in calls if claims[0].recoveries), self._recovered)
@@ -45,6 +48,7 @@ class Holdings:
 
     def follow_up(self, lane: Lane, claim: Claim, cause: Stop, renewed: float) -> None:
         """Have the job's hooks say what becomes of a row whose attempt did not end by itself."""
+        self.arrivals += 1
         claim.row = None
         self.attempts[claim] = attempt = Attempt(lane, [claim], renewed, cause)
         attempt.crew.add_follow_up(attempt)

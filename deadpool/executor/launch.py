@@ -45,7 +45,7 @@ class Launch:
         drained = None
         while not self.stopping and not (drained and drained.is_set()):
             if until_drained and not drained and (service := self.service):
-                drained = service.worker.loop.when_drained()
+                drained = service.worker.loop.drains.request()
             # A signal handler may set no event: it could be interrupting that event's own lock.
             (drained or self._stopped).wait(0.2)
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 
 from deadpool.executor.claimer import Claimer
+from deadpool.executor.drains import Drains
 from deadpool.executor.holdings import Holdings
 from deadpool.executor.keeper import Keeper
 from deadpool.executor.lane import HORIZON, Lane
@@ -39,27 +40,30 @@ class Loop:
         self.bell = threading.Event()
         self._survey_at = -math.inf
         self._first_expiry: datetime | None = None
-        self._drain: threading.Event | None = None
-        self._surveyed_idle = False
+        self.drains = Drains(setting, holdings, self._ring)
         holdings.on_room, holdings.on_recorded = self._ring, self._recorded
 
     def step(self) -> float:
         """Do what is due. Returns the seconds until more is known to be, apart from the next poll."""
         self._wake_timers()
-        confirming = self._drain is not None and not self._surveyed_idle and not self._is_busy()
-        if confirming or self._clock.monotonic() >= min(self._survey_at, self._recovery.second_look()):
-            self._surveyed_idle = False
-            self._take_survey()
-            self._surveyed_idle = confirming
-        for job in self.planner.step():
-            self._lanes[job].wake()
-        self._hand_back_stale()
-        if self.claimer.step():
-            return 0
-        if self._drain and self._surveyed_idle and not self._is_busy() and self._is_settled():
-            self._drain.set()
-            self._drain = None
-        return self._until_known_work()
+        survey_at = min(self._survey_at, self._recovery.second_look())
+        try:
+            if self.drains.need_survey() or self._clock.monotonic() >= survey_at:
+                self._take_survey()
+            for job in self.planner.step():
+                self._lanes[job].wake()
+            self._hand_back_stale()
+            if self.claimer.step():
+                return 0
+        except Exception:
+            self.drains.doubt()
+            raise
+        if self.claimer.contention:
+            self.drains.doubt()
+        wait = self._until_known_work()
+        if wait > 0 and self._recovery.second_look() == math.inf:
+            self.drains.nothing_is_due()
+        return wait
 
     def plan(self) -> None:
         """Take up the schedules, without starting anything."""
@@ -80,15 +84,10 @@ class Loop:
             self.look_soon()
             self._ring()
 
-    def when_drained(self) -> threading.Event:
-        self._surveyed_idle = False
-        self._drain = drain = self._drain or threading.Event()
-        self._ring()
-        return drain
-
     def _take_survey(self) -> None:
         self._survey_at = self._clock.monotonic() + self._setting.poll_seconds
         self._setting.tracer.refresh()
+        self.claimer.contention = None
         findings = self._survey.take()
         self.planner.refresh(findings.plans)
         for queue, error in findings.errors.items():
@@ -139,7 +138,6 @@ class Loop:
                 self._holdings.hand_back(lane)
 
     def _recorded(self, lane: Lane, outcomes: Sequence[Outcome]) -> None:
-        self._surveyed_idle = False
         self.planner.run_ended(lane.spec)
         again = [
             each.recurs_at or each.due_at or each.claim.claimed_at for each in outcomes if each.row_state == PENDING
@@ -150,21 +148,6 @@ class Loop:
                 # Also while a claim is under way, which may have counted this row as running.
                 each.due = each.due or each.blocked or each.claiming
         self._ring()
-
-    def _is_busy(self) -> bool:
-        if not self._holdings.abandoned:
-            return bool(self._holdings.attempts)
-        # Abandoned code that keeps its slot is waited for, but not for ever.
-        since = self._clock.monotonic() - self._setting.options.shutdown_timeout.total_seconds()
-        held = self._holdings.attempts.copy().values()
-        return any(not each.abandoned or (each.stopped or 0) > since for each in held)
-
-    def _is_settled(self) -> bool:
-        if any(self._setting.database.is_contention(error) for error in self.claimer.errors.values()):
-            self.claimer.errors.clear()
-            self._surveyed_idle = False
-            return False
-        return self._recovery.second_look() == math.inf and self._until_known_work() > 0
 
     def _until_known_work(self) -> float:
         now, monotonic = self._clock.now(), self._clock.monotonic()

@@ -62,9 +62,10 @@ class Turns:
 
     def _line_up(self) -> None:
         stretch = tenants.walk(self._setting.database, self._lane.queue, self._cursor)
+        whole_lap = self._cursor is None and stretch.cursor is None
         self._cursor, busy, self._busy = stretch.cursor, self._busy, {}
         line = self._not_held(stretch.ahead)
-        if len(line) < MOST_IN_A_CLAIM:
+        if whole_lap or 2 * len(line) <= stretch.passed:
             # Among many tenants that are idle or throttled, the few with work would get one turn in a long lap.
             line = list(dict.fromkeys(line + self._not_held([*stretch.ends, *busy])))[: 2 * tenants.STRIDE]
         self._line.extend(sorted(line, key=busy.__contains__))

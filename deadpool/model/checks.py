@@ -133,7 +133,7 @@ def _check_name(job: object, kind: type, name: str, value: object) -> None:
 def _home_of(job: object, kind: type, value: object) -> str | None:
     """The policy that this value is for, unless the job has something there that could be using it."""
     for value_type, members in HOMES.items():
-        if isinstance(value, value_type) and not any(declares(job, kind, member) for member in members):
+        if isinstance(value, value_type) and not any(hasattr(kind, m) and declares(job, kind, m) for m in members):
             return members[0]
     return None
 

@@ -12,6 +12,7 @@ from deadpool.model.intent import PENDING
 from deadpool.model.spec import Spec
 from deadpool.store.database import Link, Query, Record
 from deadpool.store.limits import Want
+from deadpool.store.locking import lock_first, skipping_locked
 from deadpool.store.queue import Queue, in_state
 from deadpool.store.tables import jobs
 
@@ -32,7 +33,7 @@ def read(
             found[together[row[-1] - 1]].append(row)
     for want in shares.keys() - together:
         statement = _built(_of_none if want.tenant is None else _of_one, queue, custom, recovered)
-        found[want] = link.execute(statement, common | {"dp_tenant": want.tenant, "dp_share": shares[want]}).all()
+        found[want] = lock_first(link, queue, statement, shares[want], common | {"dp_tenant": want.tenant})
     return found
 
 
@@ -49,20 +50,25 @@ def _cached(build: Builder, queue: Queue, recovered: bool) -> Query:
 
 
 def _of_none(queue: Queue, custom: Spec | None, recovered: bool) -> Query:
-    return _due(queue, custom, recovered, None).limit(bindparam("dp_share", type_=Integer))
+    return _due(queue, custom, recovered, None)
 
 
 def _of_one(queue: Queue, custom: Spec | None, recovered: bool) -> Query:
     assert queue.tenant is not None
     tenant = bindparam("dp_tenant", type_=queue.tenant.type)
-    return _due(queue, custom, recovered, tenant).limit(bindparam("dp_share", type_=Integer))
+    return _due(queue, custom, recovered, tenant)
 
 
 def _of_many(queue: Queue, custom: Spec | None, recovered: bool) -> Query:
     assert queue.tenant is not None
     lists = cast(bindparam("dp_tenants"), ARRAY(queue.tenant.type)), cast(bindparam("dp_shares"), ARRAY(Integer))
     turns = func.unnest(*lists).table_valued("tenant", "share", with_ordinality="place").render_derived("dp_turns")
-    rows = _due(queue, custom, recovered, turns.c.tenant).limit(turns.c.share).correlate(turns).lateral()
+    rows = (
+        skipping_locked(queue, _due(queue, custom, recovered, turns.c.tenant))
+        .limit(turns.c.share)
+        .correlate(turns)
+        .lateral()
+    )
     return select(rows, turns.c.place).select_from(turns.join(rows, true()))
 
 
@@ -80,8 +86,8 @@ def _due(queue: Queue, custom: Spec | None, recovered: bool, tenant: ColumnEleme
         statement = statement.where(custom.job.eligible())
     if not recovered:
         statement = statement.where(c.job_recoveries == 0)
-    # key_share, or a row could not be claimed while the application inserts a child of it.
-    return statement.order_by(*order, c.job_due_at).with_for_update(skip_locked=True, key_share=True, of=queue.table)
+    order += [c.job_due_at, queue.key] if queue.dialect.indexes_end_in_key else [c.job_due_at]
+    return statement.order_by(*order)
 
 
 def _is_tenant(queue: Queue, column: ColumnElement[Any], tenant: ColumnElement[Any] | None) -> list[Any]:

@@ -11,9 +11,11 @@ from typing import Any
 from sqlalchemy import Update, bindparam, func, select
 
 from deadpool.model.intent import RUNNING, SKIPPED
+from deadpool.model.policies import MOST_AT_ONCE
 from deadpool.store import candidates
 from deadpool.store.database import Link, Query, Record, writes
 from deadpool.store.limits import Limits, Want
+from deadpool.store.locking import lock_first
 from deadpool.store.outcomes import Outcome
 from deadpool.store.queue import Claim, Queue
 
@@ -154,7 +156,7 @@ def _turn_away(link: Link, request: Request, limits: Limits) -> list[Outcome]:
     if not wants:
         return []
     queue, skipped = request.queue, []
-    for row in link.execute(_impatient(queue), {"dp_jobs": list(wants)}).all():
+    for row in lock_first(link, queue, _impatient(queue), MOST_AT_ONCE, {"dp_jobs": list(wants)}):
         if limits.slots(wants[row.job].spec):
             limits.take(wants[row.job], 1)  # It only lacks a thread, and holds its place against later ones.
         else:
@@ -182,4 +184,4 @@ def _taking(queue: Queue) -> Update:
 @functools.cache
 def _impatient(queue: Queue) -> Query:
     statement = select(*queue.claim_columns).where(queue.c.impatient, queue.dialect.among(queue.c.job, "dp_jobs"))
-    return statement.order_by(queue.c.job_due_at, queue.key).with_for_update(skip_locked=True)
+    return statement.order_by(queue.c.job_due_at, queue.key)

@@ -34,6 +34,10 @@ class Dialect:
     isolation = "READ COMMITTED"
     arrays = False
     """Whether a list can be one parameter, and a subquery can run once for each of its items."""
+    indexes_end_in_key = False
+    """Whether every index is ordered last by the primary key."""
+    locks_index_entries = False
+    """Whether a locking read locks every index entry that it visits, matching or not."""
     notifies = False
     one_writer = False
 
@@ -127,6 +131,7 @@ class Postgres(Dialect):
 class Mysql(Dialect):
     default_driver, extra = "pymysql", "mysql"
     connect_args = {"connect_timeout": 10}
+    indexes_end_in_key = locks_index_entries = True
 
     def set_up(self, raw: Any, patience: float) -> None:
         with raw.cursor() as cursor:

@@ -8,13 +8,13 @@ from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError
 
 from deadpool.model.intent import CANCELLED
+from deadpool.model.policies import MOST_AT_ONCE
 from deadpool.store import outcomes
 from deadpool.store.database import Database, Link, writes
+from deadpool.store.locking import lock_first
 from deadpool.store.outcomes import Outcome
 from deadpool.store.queue import Claim, Queue, guard_parameters, is_held
 from deadpool.store.standing import Standing, standings
-
-MOST_RECOVERED = 10_000
 
 
 def renew(
@@ -68,7 +68,7 @@ def recover(
     rows = select(*queue.claim_columns, c.job_worker, c.job_state, c.job_lease_until, started_at.label("dp_started"))
     rows = rows.where(is_held(c), ran_out, *([] if queue.model else [c.job.in_(jobs)]))
     expired = []
-    for row in link.execute(rows.limit(MOST_RECOVERED).with_for_update(skip_locked=True, key_share=True)).all():
+    for row in lock_first(link, queue, rows, MOST_AT_ONCE):
         claim = queue.claim_from(row, next(iter(jobs)), row.job_worker, now if queue.model else row.dp_started, 0)
         claim.cancelled = row.job_state == CANCELLED
         claim.version -= claim.cancelled

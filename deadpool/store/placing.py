@@ -11,6 +11,7 @@ from deadpool.model.intent import PENDING
 from deadpool.model.spec import Spec
 from deadpool.store import loading
 from deadpool.store.database import Database, Link
+from deadpool.store.locking import skipping_locked
 from deadpool.store.outcomes import Outcome
 from deadpool.store.queue import Claim, in_state, queue_of
 from deadpool.store.sessions import RunSession
@@ -32,7 +33,7 @@ def place_new(database: Database, spec: Spec, since: datetime, place: Placer) ->
 
     def write(link: Link) -> list[Outcome]:
         # A row that the application is editing is placed later, by what the edit leaves.
-        locking = select(queue.key, c.job_version).where(queue.keys).with_for_update(skip_locked=True, key_share=True)
+        locking = skipping_locked(queue, select(queue.key, c.job_version).where(queue.keys))
         versions = dict(link.execute(locking, {"dp_keys": [claim.key for claim in claims]}).all())
         groups: dict[tuple[Any, ...], list[Outcome]] = defaultdict(list)
         for each in outcomes:

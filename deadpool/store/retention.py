@@ -10,6 +10,7 @@ from deadpool.model.intent import CANCELLED, DONE, FAILED, SKIPPED
 from deadpool.model.spec import Spec
 from deadpool.store import loading
 from deadpool.store.database import Database, Link, writes
+from deadpool.store.locking import lock_first
 from deadpool.store.outcomes import row_key
 from deadpool.store.queue import in_state, queue_of
 from deadpool.store.sessions import RunSession
@@ -23,13 +24,13 @@ _SUPERSEDED = exists().where(
 
 
 @writes
-def prune_ledger(link: Link, jobs: Sequence[str], keep: timedelta) -> bool:
+def prune_ledger(link: Link, specs: Sequence[Spec], keep: timedelta) -> bool:
     """Delete these jobs' finished rows, with their attempts, except for each job's newest."""
-    c = ledger.c
+    c, jobs = ledger.c, [spec.name for spec in specs]
     old = select(c.id, c.job).where(c.job.in_(jobs), in_state(c, DONE, FAILED, SKIPPED, CANCELLED), _SUPERSEDED)
-    old = old.where(c.job_finished_at < link.clock.now() - keep).limit(BATCH).with_for_update(skip_locked=True)
+    old = old.where(c.job_finished_at < link.clock.now() - keep)
     doomed: dict[str, list[int]] = defaultdict(list)
-    for key, job in link.execute(old).all():
+    for key, job in lock_first(link, queue_of(specs[0], link.dialect), old, BATCH):
         doomed[job].append(key)
     for job, keys in doomed.items():
         link.execute(delete(ledger).where(c.id.in_(keys)))
@@ -49,7 +50,7 @@ def prune_intents(database: Database, spec: Spec, keep: timedelta) -> bool:
         link = Link(database, session.connection())
         if database.dialect.one_writer:
             link.execute(delete(workers).where(workers.c.id.is_(None)))  # Takes the write lock, before reading.
-        rows = link.execute(old.limit(BATCH).with_for_update(skip_locked=True)).all()
+        rows = lock_first(link, queue, old, BATCH)
         doomed = [queue.claim_from(row, spec.name, "", now, 0) for row in rows]
         if doomed:
             loading.fetch(session, queue, doomed)

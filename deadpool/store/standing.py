@@ -7,6 +7,7 @@ from sqlalchemy import select
 
 from deadpool.model.intent import CANCELLED
 from deadpool.store.database import Link, reads
+from deadpool.store.locking import skipping_locked
 from deadpool.store.queue import Claim, Queue
 
 
@@ -31,8 +32,7 @@ def standings(
     c = queue.c
     rows = select(queue.key, c.job_version, c.job_worker, c.job_state, c.job_finished_at).where(queue.keys)
     keys = [claim.key for claim in claims]
-    locking = rows.with_for_update(skip_locked=True, key_share=True)
-    locked = {row[0]: row for row in link.execute(locking, {"dp_keys": keys})} if lock else {}
+    locked = {row[0]: row for row in link.execute(skipping_locked(queue, rows), {"dp_keys": keys})} if lock else {}
     rest = [key for key in keys if key not in locked]
     seen = locked | ({row[0]: row for row in link.execute(rows, {"dp_keys": rest})} if rest else {})
 

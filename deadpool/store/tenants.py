@@ -21,6 +21,8 @@ class Stretch:
 
     ahead: list[Any]
     ends: list[Any]
+    passed: int
+    """How many tenants the stretch holds, due or not."""
     cursor: Any
     """Where the next stretch starts, or None if this one ends the lap."""
 
@@ -31,7 +33,7 @@ def walk(link: Link, queue: Queue, cursor: Any) -> Stretch:
     now = {"dp_now": link.clock.now()}
     ends = [tenant for newest in (True, False) for tenant in link.execute(_at_end(queue, newest), now).scalars()]
     if not ends:
-        return Stretch([], [], None)
+        return Stretch([], [], 0, None)
     heads = list(link.execute(_first_of_null(queue)).all()) if cursor is None and _tenant(queue).nullable else []
     if link.dialect.arrays:
         hops = list(link.execute(_hops(queue, cursor is None), {"dp_after": cursor}).all())
@@ -41,7 +43,7 @@ def walk(link: Link, queue: Queue, cursor: Any) -> Stretch:
             hops.append(hop)
             cursor = hop[0]
     ahead = [tenant for tenant, due_at in heads + hops if due_at <= now["dp_now"]]
-    return Stretch(ahead, list(dict.fromkeys(ends)), hops[-1][0] if len(hops) == STRIDE else None)
+    return Stretch(ahead, list(dict.fromkeys(ends)), len(hops), hops[-1][0] if len(hops) == STRIDE else None)
 
 
 @reads

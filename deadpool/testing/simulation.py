@@ -195,7 +195,7 @@ class Simulation:
             locked: Exception | None = error
             wait = math.inf
         else:
-            locked = next(filter(self.pool._database.is_contention, worker.loop.claimer.errors.values()), None)
+            locked = worker.loop.claimer.contention
         if locked and self._stage.first_waking() == math.inf:
             raise RuntimeError("the database is locked; commit or close your session before time moves") from locked
         return wait

@@ -3,8 +3,10 @@
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
+from contextlib import ExitStack, closing
 from datetime import timedelta
 from pathlib import Path
 
@@ -58,6 +60,15 @@ class Processes:
             worker.send_signal(signal.SIGTERM)
         for worker in workers:
             assert worker.wait(60) == 0, worker.log.read_text()
+
+    def freeze(self, worker):
+        """SIGSTOP the worker. On SQLite, not while it has the write lock, which would stop everyone."""
+        with ExitStack() as stack:
+            if self.url.startswith("sqlite"):
+                database = sqlite3.connect(self.url.removeprefix("sqlite:///"), timeout=60)
+                stack.enter_context(closing(database)).execute("BEGIN IMMEDIATE")
+            worker.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, worker.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def journal(self, kind):
         """What the jobs noted outside the database, in order."""

@@ -14,12 +14,12 @@ def seconds(count):
 QUICK = {"poll": seconds(0.05), "shutdown_timeout": seconds(10)}
 
 
-def until(condition, patience=PATIENCE):
+def until(condition, patience=PATIENCE, pause=0.02):
     """The condition's first true value."""
     deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 

@@ -1,0 +1,152 @@
+"""Async jobs, hooks and sessions."""
+
+import asyncio
+
+import pytest
+from sqlalchemy import func, select
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+
+from deadpool import IntentJob, Job, Retry
+from tests.support.app import Effect, Task, add, effects, rows, states
+from tests.support.databases import async_url
+from tests.support.waiting import PATIENCE, reaches, seconds
+
+
+@pytest.fixture
+def async_engine(url):
+    return create_async_engine(async_url(url))
+
+
+class Awaiting(Job):
+    def __init__(self, work):
+        self.work = work
+
+    async def perform(self, run):
+        await self.work(run)
+
+
+def run_once(make_pool, job, **options):
+    pool = make_pool(job, **options)
+    id = pool.submit(job)
+    pool.drain()
+    return pool.get(job, id)
+
+
+def test_the_async_session_keeps_the_same_promise(make_pool, engine, async_engine):
+    async def work(run):
+        if run.state is None:
+            run.async_session.add(Effect(what="checkpointed"))
+            await run.checkpoint("half")
+        count = await run.async_session.scalar(select(func.count(Effect.id)))
+        run.async_session.add(Effect(what=f"attempt {run.attempt} saw {count}"))
+        await run.async_session.flush()
+        if run.attempt == 1:
+            await run.async_session.commit()
+
+    row = run_once(make_pool, Awaiting(work).using(failure=Retry(2, wait=seconds(0))), async_engine=async_engine)
+    assert "run.checkpoint()" in row.attempts[0].error
+    assert effects(engine) == ["checkpointed", "attempt 2 saw 1"]
+
+
+@pytest.mark.parametrize(
+    ("misuse", "fix"),
+    [
+        (lambda run: run.sleep(1), "asyncio.sleep"),
+        (lambda run: run.session, "run.async_session"),
+        (lambda run: run.async_session, "async_engine="),
+    ],
+)
+def test_blocking_calls_say_what_to_use(make_pool, misuse, fix):
+    async def work(run):
+        misuse(run)
+
+    assert fix in run_once(make_pool, Awaiting(work)).error.splitlines()[0]
+
+
+def test_a_timeout_cancels_the_task_and_async_hooks_follow(make_pool, engine, async_engine):
+    unwound = []
+
+    class Slow(Job):
+        timeout = seconds(0.5)
+
+        async def may_run(self, run):
+            return True
+
+        async def perform(self, run):
+            run.async_session.add(Effect(what="never"))
+            await run.async_session.flush()
+            try:
+                await asyncio.sleep(PATIENCE)
+            except asyncio.CancelledError:
+                unwound.append(run.cancelled)
+                raise
+
+        async def handle_failure(self, run, error):
+            return seconds(0) if run.attempt == 1 else None
+
+        async def gave_up(self, run, error):
+            run.async_session.add(Effect(what=type(error).__name__))
+
+    row = run_once(make_pool, Slow(), async_engine=async_engine)
+    assert (row.state, row.attempt, unwound, effects(engine)) == ("failed", 2, [True, True], ["JobTimeout"])
+
+
+@pytest.mark.parametrize("with_async_engine", [True, False])
+def test_async_intents_change_their_rows_at_most_tasks_at_once(make_pool, engine, async_engine, with_async_engine):
+    together, most = asyncio.Barrier(15), []
+
+    class Rows(IntentJob[Task]):
+        running = 0
+
+        async def perform(self, task, run):
+            self.running += 1
+            most.append(self.running)
+            await together.wait()
+            self.running -= 1
+            task.note = "changed"
+
+    add(engine, Task, 30)
+    make_pool(Rows(), tasks=15, threads=1, async_engine=async_engine if with_async_engine else None).drain()
+    assert (max(most), states(engine, Task)) == (15, {"done": 30})
+    assert {row.note for row in rows(engine, Task)} == {"changed"}
+
+
+def test_async_batches_and_a_sync_jobs_async_hook(make_pool, engine, async_engine):
+    class Batches(IntentJob[Task]):
+        async def perform_batch(self, batch, run):
+            for task in batch:
+                task.note = "batched"
+
+    class Plain(Job):
+        def perform(self, run):
+            raise ValueError
+
+        async def gave_up(self, run, error):
+            await asyncio.sleep(0)
+            run.session.add(Effect(what="mourned"))
+
+    add(engine, Task, 3)
+    pool = make_pool(Batches(), Plain(), async_engine=async_engine)
+    pool.submit(Plain)
+    pool.drain()
+    assert ({row.note for row in rows(engine, Task)}, effects(engine)) == ({"batched"}, ["mourned"])
+
+
+def test_async_with_runs_on_the_callers_loop_and_submit_joins_an_async_session(make_pool, engine, async_engine):
+    async def main():
+        loops = []
+
+        async def work(run):
+            loops.append((asyncio.get_running_loop(), run.payload))
+
+        async with make_pool(Awaiting(work), async_engine=async_engine) as pool:
+            async with AsyncSession(async_engine) as session:
+                await pool.submit(Awaiting, "rolled back", session=session)
+                await session.rollback()
+                id = await pool.submit(Awaiting, "committed", session=session)
+                await session.commit()
+            await asyncio.to_thread(reaches, pool, Awaiting, id, "done")
+        await async_engine.dispose()
+        assert loops == [(asyncio.get_running_loop(), "committed")]
+
+    asyncio.run(main())

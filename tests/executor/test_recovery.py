@@ -1,0 +1,86 @@
+"""Rows that kill their worker, and healthy rows that must not be mistaken for them."""
+
+import time
+from collections import Counter
+
+import pytest
+
+from tests.support import jobs
+from tests.support.app import Task, add, effects, rows, states
+from tests.support.waiting import reaches, until
+
+
+def supervise(processes, engine, job):
+    """Restart the worker whenever it dies, until no work is left. Returns how often it died."""
+    worker, deaths = processes.start(job, lease=1), 0
+    while until(lambda: worker.poll() is not None or not states(engine, Task).keys() & {"pending", "running"}):  # noqa: B023
+        if worker.poll() is None:
+            return deaths
+        worker, deaths = processes.start(job, lease=1), deaths + 1
+
+
+def add_a_killer_among_neighbours(engine):
+    add(engine, Task, 25), add(engine, Task, note="kill"), add(engine, Task, 25)
+
+
+@pytest.mark.parametrize("job", ["Killer", "BatchKiller"])
+def test_a_killer_fails_after_exactly_its_recoveries_and_its_neighbours_finish(processes, engine, job):
+    add_a_killer_among_neighbours(engine)
+    supervise(processes, engine, f"{job}().using(recoveries=2)")
+    killer = rows(engine, Task)[25]
+    assert (killer.job_state, killer.job_attempts, killer.job_recoveries) == ("failed", 3, 2)
+    assert Counter(each["id"] for each in processes.journal("start"))[26] == 3
+    assert (effects(engine), states(engine, Task)) == (["gave up on 26: WorkerLost"], {"done": 50, "failed": 1})
+
+
+def test_with_no_recoveries_nothing_starts_twice_and_few_rows_are_at_risk(processes, engine):
+    add_a_killer_among_neighbours(engine)
+    assert supervise(processes, engine, "Killer().using(recoveries=0)") == 1
+    assert set(Counter(each["id"] for each in processes.journal("start")).values()) == {1}
+    assert rows(engine, Task)[25].job_state == "failed" and states(engine, Task)["failed"] <= 10
+
+
+def pass_leases(count, lease):
+    """What is tested here is that nothing happens while time passes."""
+    time.sleep(count * lease)
+
+
+def test_a_healthy_job_that_lasts_ten_leases_runs_once(processes, engine, make_pool):
+    processes.start_many(2, "Gated()", lease=1)
+    pool = make_pool(jobs.Gated())
+    id = pool.submit("Gated")
+    until(lambda: processes.journal("start"))
+    pass_leases(10, lease=1)
+    processes.open_gate()
+    assert reaches(pool, "Gated", id, "done").attempt == 1
+    assert (len(processes.journal("start")), effects(engine)) == (1, ["attempt 1"])
+
+
+def test_a_job_that_locks_its_row_for_several_leases_costs_neither_itself_nor_its_neighbours(processes, engine):
+    processes.start_many(2, "Locker()", lease=1.5)
+    add(engine, Task, 5)
+    until(lambda: len(processes.journal("start")) == 5)
+    pass_leases(3, lease=1.5)
+    processes.open_gate()
+    until(lambda: states(engine, Task) == {"done": 5})
+    assert {row.job_attempts for row in rows(engine, Task)} == {1} and rows(engine, Task)[0].note == "locked"
+
+
+def test_a_worker_whose_clock_is_fast_takes_no_live_lease_and_fires_nothing_early(processes, engine, make_pool):
+    pool = make_pool(jobs.Gated())
+    running = pool.submit("Gated")
+    processes.start("Gated().using(concurrency=None)", lease=2)
+    until(lambda: processes.journal("start"))
+    later = pool.submit("Gated", at=pool.get("Gated", running).started_at + jobs.seconds(120))
+    processes.start("Gated().using(concurrency=None), Tick()", lease=2, prelude="skew_clock(180)")
+    until(lambda: len(processes.journal("end")) >= 8)
+    assert all(each["scheduled_for"] <= time.time() for each in processes.journal("end"))
+    assert (pool.get("Gated", running).attempt, pool.get("Gated", later).attempt) == (1, 0)
+
+
+def test_a_fork_after_start_harms_neither_parent_nor_child(processes, engine, make_pool):
+    server = processes.start("Tick().using(repeat=None)", call="fork_after_start")
+    assert server.wait(60) == 0, server.log.read_text()
+    assert [(row.state, row.attempt) for row in make_pool(jobs.Tick()).occurrences()] == [("done", 1)] * 3
+    assert {each["pid"] for each in processes.journal("start")} == {server.pid}
+    assert "ERROR" not in server.log.read_text()

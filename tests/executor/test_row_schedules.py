@@ -1,0 +1,152 @@
+"""`delay`, `repeat`, `recurrence` and `keep` for intent rows."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from sqlalchemy import text, update
+
+from deadpool import Cron, Daily, Every, IntentJob, Once, Retry
+from tests.support.app import Effect, Task, add, effects, rows, states
+from tests.support.waiting import START, seconds
+
+MINUTE, HOUR, DAY = timedelta(minutes=1), timedelta(hours=1), timedelta(days=1)
+
+
+class Noting(IntentJob[Task]):
+    def __init__(self):
+        self.runs, self.began = [], []
+
+    def perform(self, task, run):
+        self.runs.append(run)
+        self.began.append(run.now() - START)
+        if task.note == "Etc/GMT-1":
+            raise OSError("always fails")
+
+
+class Digest(Noting):
+    def recurrence(self, task):
+        return task.note and Daily("08:00", tz=task.note)
+
+
+@pytest.mark.parametrize(
+    ("policy", "began"),
+    [
+        ({}, 10 * MINUTE),
+        ({"delay": HOUR}, 70 * MINUTE),
+        ({"repeat": Every(HOUR)}, HOUR),
+        ({"delay": HOUR, "repeat": Every(HOUR)}, 2 * HOUR),
+    ],
+)
+def test_a_new_row_waits_its_delay_and_then_for_repeat_however_it_was_inserted(simulate, engine, policy, began):
+    sim = simulate(job := Noting().using(**policy))
+    sim.advance(10 * MINUTE)
+    with sim.session() as session:
+        session.add(task := Task())
+        session.commit()
+        assert task.job_due_at == sim.now
+    with engine.begin() as connection:
+        connection.execute(text("INSERT INTO tasks (note) VALUES ('plain')"))
+    sim.advance(DAY)
+    assert job.began == [began] * 2 and {run.scheduled_for for run in job.runs} == {START + began}
+
+
+def test_a_retry_does_not_wait_for_the_delay_again(simulate, engine):
+    sim = simulate(job := Noting().using(delay=HOUR, failure=Retry(2, wait=MINUTE)), raise_errors=False)
+    add(engine, Task, note="Etc/GMT-1")
+    sim.advance(DAY)
+    assert job.began == [HOUR, HOUR + MINUTE]
+
+
+def test_each_customer_gets_one_digest_a_day_across_a_clock_change(simulate, engine):
+    zones = ["America/New_York", "Europe/London", "Asia/Kolkata", "Australia/Lord_Howe"]
+    sim = simulate(job := Digest(), start=datetime(2030, 3, 8, 6, tzinfo=UTC))
+    for zone in zones:
+        add(engine, Task, 5, note=zone)
+    sim.advance(4 * DAY)
+    for row in rows(engine, Task):
+        local = [run.scheduled_for for run in job.runs if run.id == row.id]
+        assert [(at.hour, str(at.tzinfo), at.day - local[0].day) for at in local] == [(8, row.note, n) for n in range(4)]
+    assert len({run.key for run in job.runs}) == 80 and {run.attempt for run in job.runs} == {1}
+    assert sim.pool.status()[0].last_success_at is not None
+
+
+def test_a_row_recurs_whatever_its_last_outcome_with_fresh_counters(simulate, engine):
+    sim = simulate(job := Digest().using(failure=Retry(2, wait=MINUTE)), raise_errors=False)
+    add(engine, Task, note="Etc/GMT-1")
+    sim.advance(2 * DAY)
+    assert [run.attempt for run in job.runs] == [1, 2, 1, 2]
+    (row,) = rows(engine, Task)
+    assert (row.job_state, row.job_due_at) == ("pending", START + 2 * DAY + 7 * HOUR) and "always fails" in row.job_error
+
+
+def test_after_an_outage_a_row_runs_once(simulate, engine):
+    sim = simulate(job := Digest())
+    add(engine, Task, note="UTC")
+    sim.outage(5 * DAY)
+    sim.advance(DAY)
+    assert job.began == [5 * DAY, 5 * DAY + 8 * HOUR]
+
+
+def test_a_row_whose_schedule_is_invalid_fails_alone_and_reschedule_revives_it(simulate, engine):
+    sim = simulate(job := Digest(), raise_errors=False)
+    add(engine, Task, note="Europe/Atlantis"), add(engine, Task, note="UTC"), add(engine, Task)
+    sim.advance(DAY)
+    assert [row.job_state for row in rows(engine, Task)] == ["failed", "pending", "done"]
+    assert "Europe/Atlantis" in sim.pool.get(job, 1).error
+    with engine.begin() as connection:
+        connection.execute(update(Task).where(Task.id < 3).values(note="Asia/Tokyo"))
+    sim.pool.reschedule(job, 1), sim.pool.reschedule(job, 2)
+    assert {sim.pool.get(job, id).due_at for id in (1, 2)} == {START + DAY + 23 * HOUR}
+    sim.pool.reschedule(job, 2, at=sim.now + MINUTE)
+    sim.advance(DAY)
+    assert job.began[2:] == [DAY + MINUTE, DAY + 23 * HOUR, DAY + 23 * HOUR]
+
+
+def test_a_schedule_that_has_ended_ends_its_row(simulate, engine):
+    class Limited(Noting):
+        def recurrence(self, task):
+            return Cron(task.note, tz="UTC").during(None, START + 2 * HOUR) if task.note else Once(START - DAY)
+
+    sim = simulate(job := Limited())
+    add(engine, Task, note="0 * * * *"), add(engine, Task)
+    sim.advance(DAY)
+    assert (job.began, [row.job_state for row in rows(engine, Task)]) == ([HOUR, 2 * HOUR], ["done", "skipped"])
+
+
+def test_cancel_ends_a_recurrence(simulate, engine):
+    sim = simulate(job := Digest())
+    add(engine, Task, note="UTC")
+    sim.advance(DAY)
+    sim.pool.cancel(job, 1)
+    sim.advance(5 * DAY)
+    assert (len(job.runs), states(engine, Task)) == (1, {"cancelled": 1})
+
+
+class Archived(Noting):
+    keep = DAY
+    broken = False
+
+    def archive(self, tasks, session):
+        session.add(Effect(what=f"archived {len(tasks)}"))
+        session.flush()
+        if self.broken:
+            raise OSError
+
+
+def test_keep_archives_and_deletes_in_small_batches_and_failed_rows_stay(simulate, engine):
+    sim = simulate(job := Archived(), raise_errors=False)
+    add(engine, Task, 600), add(engine, Task, note="Etc/GMT-1")
+    sim.advance(DAY - seconds(1))
+    job.broken = True
+    sim.advance(HOUR)
+    assert (states(engine, Task), effects(engine)) == ({"done": 600, "failed": 1}, [])
+    job.broken = False
+    sim.advance(HOUR)
+    assert (states(engine, Task), effects(engine)) == ({"failed": 1}, ["archived 500", "archived 100"])
+
+
+def test_without_keep_the_applications_rows_are_never_deleted(simulate, engine):
+    sim = simulate(Noting())
+    add(engine, Task)
+    sim.advance(3650 * DAY)
+    assert states(engine, Task) == {"done": 1}
