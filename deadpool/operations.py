@@ -121,6 +121,10 @@ def relative_text(at: datetime) -> str:
     return "just now" if not ahead else f"in {span_text(ahead)}" if ahead > timedelta(0) else f"{span_text(ahead)} ago"
 
 
+def next_run_text(at: datetime) -> str:
+    return relative_text(at) if at > datetime.now(UTC) else "due now"
+
+
 def count_text(count: int) -> str:
     return f"{count:,}+" if count >= status.COUNT_CAP else f"{count:,}"
 

@@ -33,13 +33,13 @@ def check(app: App = None, as_json: AsJson = False) -> None:
                 problems.append(explain(error))
     if as_json:
         print_json({"ok": not problems, "problems": problems, "warnings": warnings})
-    else:
+    elif problems:
         for problem in problems:
             complain(problem)
+    else:
         for warning in warnings:
             complain(warning, "warning")
-        if not problems:
-            say(f"ok: {len(specs)} job(s) on {internals.address}")
+        say(f"ok: {len(specs)} job(s) on {internals.address}")
     raise typer.Exit(1 if problems else 0)
 
 

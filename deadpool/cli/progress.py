@@ -3,8 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -30,10 +29,8 @@ class Tally:
         )
         self._task = self._bar.add_task("", total=None)
 
-    @contextmanager
-    def shown(self) -> Iterator[None]:
-        with self._bar:
-            yield
+    def shown(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._bar.disable else self._bar
 
     def hear(self, event: Event) -> None:
         with self._lock:

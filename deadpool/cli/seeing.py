@@ -16,6 +16,7 @@ from deadpool.operations import (
     block_text,
     count_text,
     duration_of,
+    next_run_text,
     note_text,
     read_time,
     relative_text,
@@ -93,7 +94,7 @@ def health(app: App = None, as_json: AsJson = False) -> None:
 def _status_cells(job: JobStatus) -> list[object]:
     return [
         job.name,
-        styled("paused", "yellow") if job.paused else job.next_at and relative_text(job.next_at),
+        styled("paused", "yellow") if job.paused else job.next_at and next_run_text(job.next_at),
         relative_text(job.last_success_at) if job.last_success_at else "never",
         count_text(job.pending),
         count_text(job.running),

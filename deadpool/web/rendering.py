@@ -31,6 +31,7 @@ TEMPLATES.filters.update(
     count=operations.count_text,
     duration=operations.duration_of,
     json=lambda value: json.dumps(value, indent=2, ensure_ascii=False),
+    next_run=operations.next_run_text,
     note=operations.note_text,
     relative=operations.relative_text,
     schedule=operations.schedule_text,
