@@ -1,0 +1,123 @@
+"""How fast `status` and the dashboard answer with 1,000,000 ledger rows and 1,000,000 intents.
+
+Run `python -m tests.benchmarks.status`. It measures SQLite, and each server that the environment names.
+"""
+
+import os
+import runpy
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+
+from sqlalchemy import Column, Integer, MetaData, Table, case, create_engine, insert, literal, null, select, true
+from starlette.testclient import TestClient
+
+from deadpool.store.tables import ledger
+from deadpool.web import dashboard, monitoring
+from tests.support.app import Base, Message
+from tests.support.databases import SERVERS, fresh_database
+
+ROUNDS = 5
+numbers = Table("numbers", MetaData(), Column("n", Integer, primary_key=True, autoincrement=False))
+PAGES = {
+    "overview": "/",
+    "job page, ledger": "/job?job=Export",
+    "job page, intents": "/job?job=Send",
+    "job page, a state with no rows": "/job?job=Export&state=skipped",
+    "job page, a time with no rows": "/job?job=Export&until=2020-01-01",
+}
+# As source, so that the command can import it without this module's own imports.
+APPLICATION = """
+from deadpool import Daily, Deadpool, IntentJob, Job
+from tests.support.app import Message
+
+class Export(Job):
+    def perform(self, run): ...
+
+class Report(Export):
+    repeat = Daily("07:00", tz="UTC")
+
+class Send(IntentJob[Message]):
+    def perform(self, message, run): ...
+
+pool = Deadpool({url!r}, [Report(), Export(), Send()])
+"""
+
+
+def insert_thousands(connection, table, thousands, pending_from, at, **columns):
+    """One in a thousand rows has failed, and those from `pending_from` are a backlog."""
+    each, instant = numbers.c.n, table.c.job_due_at.type
+    for first in range(0, thousands, 10):
+        when, pending = literal(at + timedelta(minutes=first), instant), first >= pending_from
+        tens = select(numbers).where(each < 10).subquery()
+        values = columns | {
+            "job_state": literal("pending") if pending else case((each == 0, "failed"), else_="done"),
+            "job_due_at": when,
+            "job_scheduled_for": when,
+            "job_finished_at": null() if pending else when,
+        }
+        values |= {"started_at": values["job_finished_at"]} if table is ledger else {}
+        rows = select(*values.values()).select_from(tens.join(numbers, true()))
+        connection.execute(insert(table).from_select(list(values), rows, include_defaults=False))
+
+
+def load(url, kind):
+    engine, at = create_engine(url), datetime.now(UTC) - timedelta(days=2)
+    Base.metadata.create_all(engine)
+    numbers.create(engine)
+    with engine.begin() as connection:
+        connection.execute(insert(numbers), [{"n": n} for n in range(1000)])
+        insert_thousands(connection, ledger, 100, 100, at, job=literal("Report"), origin=literal("schedule"))
+        insert_thousands(connection, ledger, 900, 750, at, job=literal("Export"), origin=literal("submit"))
+        insert_thousands(connection, Message.__table__, 1000, 500, at, account=numbers.c.n)
+    # The servers gather statistics by themselves, a little later. SQLite does not.
+    if analyze := {"postgres": "VACUUM ANALYZE", "mysql": f"ANALYZE TABLE {ledger.name}, messages"}.get(kind):
+        with engine.execution_options(isolation_level="AUTOCOMMIT").connect() as connection:
+            connection.exec_driver_sql(analyze)
+    engine.dispose()
+
+
+def report(what, call):
+    times = []
+    for _ in range(ROUNDS):
+        began = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - began) * 1000)
+    print(f"  {what:<36}{statistics.median(times):>7.0f} ms (slowest {max(times):.0f})", flush=True)
+
+
+def fetch(client, path):
+    client.get(path).raise_for_status()
+
+
+def measure(url, kind, folder):
+    module = Path(folder, "measured.py")
+    module.write_text(APPLICATION.format(url=url))
+    pool = runpy.run_path(str(module))["pool"]
+    pool.migrate()
+    load(url, kind)
+    report("pool.status()", pool.status)
+    command = [sys.executable, "-m", "deadpool", "status", "--app", "measured:pool"]
+    run = partial(subprocess.run, env=os.environ | {"PYTHONPATH": folder}, check=True, capture_output=True)
+    report("deadpool status, with start-up", partial(run, command))
+    pages = TestClient(dashboard(pool, hosts=["testserver"]))
+    for what, path in PAGES.items():
+        report(what, partial(fetch, pages, path))
+    report("/metrics", partial(fetch, TestClient(monitoring(pool)), "/metrics"))
+    pool.stop()
+
+
+def main():
+    for kind in ["sqlite", *(kind for kind, variable in SERVERS.items() if os.environ.get(variable))]:
+        print(f"{kind}, median of {ROUNDS}", flush=True)
+        with tempfile.TemporaryDirectory() as folder, fresh_database(kind, folder) as url:
+            measure(url, kind, folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""An application in a scratch folder, and two ways to give it a command."""
+
+import os
+import subprocess
+import sys
+from typing import NamedTuple
+
+import pytest
+
+from deadpool.cli import main
+from tests.cli.jobs import JOBS
+from tests.support.databases import SERVERS
+from tests.support.processes import ROOT
+
+COMMAND = [sys.executable, "-m", "deadpool"]
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def ok(self):
+        """The output of a command that succeeded."""
+        assert self.code == 0, self.err
+        return self.out
+
+    @property
+    def refusal(self):
+        """The one line of a command that failed."""
+        assert self.code and not self.out and len(self.err.splitlines()) == 1, self
+        return self.err
+
+
+@pytest.fixture
+def kind(request):
+    """SQLite, unless a test asks for a server."""
+    kind = getattr(request, "param", "sqlite")
+    if kind in SERVERS and not os.environ.get(SERVERS[kind]):
+        (pytest.fail if os.environ.get("DEADPOOL_TEST_ALL") else pytest.skip)(f"{SERVERS[kind]} is not set")
+    return kind
+
+
+@pytest.fixture(autouse=True)
+def write_app(url, tmp_path, monkeypatch):
+    """Writes shop.py, which DEADPOOL_APP names."""
+
+    def write(jobs="JOBS", *, database=url, options="", prelude=""):
+        sys.modules.pop("shop", None)
+        (tmp_path / "shop.py").write_text(
+            "import threading; from deadpool import *\nfrom tests.cli.jobs import *\n"
+            f"{prelude}\npool = Deadpool({database!r}, {jobs}, poll=timedelta(seconds=0.05), {options})\n"
+        )
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setenv("DEADPOOL_APP", "shop:pool")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.delenv("DEADPOOL_DASHBOARD_TOKEN", raising=False)
+    write()
+    yield write
+    if shop := sys.modules.pop("shop", None):
+        shop.pool.stop()
+
+
+@pytest.fixture
+def pool(engine, make_pool):
+    """The test's own view of the application's database."""
+    return make_pool(*JOBS)
+
+
+@pytest.fixture
+def deadpool():
+    """Runs a command as a subprocess."""
+
+    def run(*arguments):
+        done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=60)
+        return Result(done.returncode, done.stdout, done.stderr)
+
+    return run
+
+
+@pytest.fixture
+def call(monkeypatch, capsys):
+    """Runs a command in this process, which is far cheaper, for the variations."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["deadpool", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return Result(exit.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a command that keeps running, with its output in `.log`."""
+    started = []
+
+    def run(*arguments):
+        log = tmp_path / f"{len(started)}.log"
+        with log.open("w") as output:
+            started.append(subprocess.Popen([*COMMAND, *arguments], stdout=output, stderr=output))
+        started[-1].log = log
+        return started[-1]
+
+    yield run
+    for process in started:
+        process.kill()
+        process.wait()

@@ -1,0 +1,53 @@
+import json
+
+import pytest
+from sqlalchemy import create_engine, inspect
+
+from tests.cli.jobs import Rates
+from tests.support.databases import SERVERS
+
+
+def tables(url):
+    engine = create_engine(url)
+    try:
+        return set(inspect(engine).get_table_names())
+    finally:
+        engine.dispose()
+
+
+def test_check_passes_without_creating_tables(deadpool, engine, url):
+    before = tables(url)
+    result = deadpool("check")
+    assert result.ok.startswith("ok: 3 job(s)")
+    assert "will be created" in result.err and "Rates: its schedule" in result.err
+    assert tables(url) == before
+
+
+def test_check_names_every_problem(call, write_app):
+    unpicklable = "job = Broken().using(isolation='process'); job.lock = threading.Lock()"
+    write_app("[job, Tasks()]", options="migrate=False", prelude=unpicklable)
+    result = call("check", "--json")
+    pickling, own_tables, intent_table = json.loads(result.out)["problems"]
+    assert result.code == 1
+    assert "cannot be pickled" in pickling and "deadpool migrate" in own_tables and "does not exist" in intent_table
+
+
+def test_migrate_creates_the_tables_that_check_asks_for(deadpool, call, write_app):
+    write_app("[Broken()]", options="migrate=False")
+    assert "deadpool migrate" in call("check").refusal
+    assert "up to date" in deadpool("migrate").ok
+    assert call("check").err == ""
+
+
+@pytest.mark.parametrize("kind", ["sqlite", *SERVERS], indirect=True)
+def test_the_printed_sql_makes_tables_that_a_worker_accepts(call, url, make_pool, engine):
+    before, sql = tables(url), call("migrate", "--sql").ok
+    assert tables(url) == before
+    with engine.begin() as connection:
+        for statement in sql.split(";\n")[:-1]:
+            connection.exec_driver_sql(statement)
+    pool = make_pool(Rates(), migrate=False)
+    id = pool.trigger("Rates")
+    pool.drain()
+    assert pool.get("Rates", id).state == "done"
+    assert call("check").ok.startswith("ok")
