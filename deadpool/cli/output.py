@@ -13,8 +13,7 @@ from rich.text import Text
 from deadpool.model.text import printable
 
 STATE_STYLES = {"done": "green", "failed": "red", "running": "cyan", "skipped": "yellow", "cancelled": "magenta"}
-LONGEST_WHOLE_NAME = 28
-UNLIMITED_WIDTH = 10_000
+NARROW, UNLIMITED_WIDTH = 100, 10_000
 
 
 def say(line: str) -> None:
@@ -31,14 +30,12 @@ def styled(value: object, style: str = "") -> Text:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Cells fold to fit a terminal. In a pipe, each row is one line."""
-    cells = [[styled(value) for value in row] for row in rows]
-    columns = [Column(heading, overflow="fold") for heading in headings]
-    # The first column has names, which stay whole unless they would crowd out the rest.
-    columns[0].no_wrap = all(len(row[0]) <= LONGEST_WHOLE_NAME for row in cells)
-    table = Table(*columns, box=None, pad_edge=False, show_header=any(headings))
-    for row in cells:
-        table.add_row(*row)
     console = Console(width=None if sys.stdout.isatty() else UNLIMITED_WIDTH)
+    columns = [Column(heading, overflow="fold") for heading in headings]
+    gap = 1 if console.width < NARROW else 2
+    table = Table(*columns, box=None, padding=(0, gap, 0, 0), pad_edge=False, show_header=any(headings))
+    for row in rows:
+        table.add_row(*map(styled, row))
     with console.capture() as captured:
         console.print(table)
     for line in captured.get().splitlines():
