@@ -34,4 +34,4 @@ def adopt(
         for column in others:
             batch.add_column(column)
     for index in job_indexes(table, tenant):
-        op.create_index(index.name, table, list(index.columns), schema=schema, postgresql_where=index.condition())
+        op.create_index(index.name, table, list(index.columns), schema=schema, **index.options())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from deadpool.store.loading import Lot
 from deadpool.store.outcomes import Outcome
 from deadpool.store.queue import Claim
 from deadpool.store.sessions import RunSession
@@ -35,8 +36,10 @@ class Ending:
 class Control:
     """What running code and the watchdog share. An attempt is either stopped or allowed to commit, never both."""
 
-    def __init__(self, claims: list[Claim], cause: Stop | None = None) -> None:
-        self.claims = claims
+    __slots__ = ("_lock", "cause", "claims", "lot", "on_stop", "sealed_until", "session", "stop", "trace_id")
+
+    def __init__(self, claims: list[Claim], cause: Stop | None = None, lot: Lot | None = None) -> None:
+        self.claims, self.lot = claims, lot
         self.cause = cause
         """Set when an earlier attempt was stopped, and only the job's failure hooks are left to run."""
         self.stop: Stop | None = None
@@ -75,15 +78,17 @@ class Control:
 class Attempt(Control):
     """A control with the times that the worker keeps for it, all on the monotonic clock."""
 
-    started: float | None = None
-    stopped: float | None = None
-    abandoned = False
-    _left = False
+    __slots__ = ("_left", "abandoned", "claimed", "crew", "lane", "renewed", "started", "stopped")
 
-    def __init__(self, lane: "Lane", claims: list[Claim], claimed: float, cause: Stop | None = None) -> None:
-        super().__init__(claims, cause)
+    def __init__(
+        self, lane: "Lane", claims: list[Claim], claimed: float, cause: Stop | None = None, lot: Lot | None = None
+    ) -> None:
+        super().__init__(claims, cause, lot)
         self.lane = lane
         self.crew = lane.hooks_crew if cause else lane.crew
+        self.started: float | None = None
+        self.stopped: float | None = None
+        self.abandoned = self._left = False
         self.claimed = claimed
         self.renewed = claimed
         """When the lease was last known to be safe for its whole length."""

@@ -162,7 +162,7 @@ def _run(
     control.pipe, control.trace_id = pipe, trace_id
     execution = Execution(specs[job], database, lease, control)
     ending = runner.run(bridge.greenlet_spawn(execution.execute)) if specs[job].is_async else execution.execute()
-    # The application's objects and exceptions need not pickle.
+    # The application's exceptions need not pickle.
     for each in ending.outcomes:
-        each.claim.row = each.exception = None
+        each.exception = None
     return ending

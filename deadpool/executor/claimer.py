@@ -12,7 +12,7 @@ from deadpool.executor.lane import HORIZON, Crew, Lane
 from deadpool.executor.setting import Setting
 from deadpool.executor.turns import Turns
 from deadpool.model.intent import PENDING
-from deadpool.store import claims, loading, placing
+from deadpool.store import claims, placing
 from deadpool.store.limits import Want
 from deadpool.store.queue import Claim
 
@@ -119,8 +119,6 @@ class Claimer:
             lane.queue, wants, rows, calls, setting.worker, setting.lease, holdings.takes_recovered
         )
         haul = claims.claim(setting.database, request)
-        if haul.calls and lane.spec.model and not lane.spec.batched and lane.spec.isolation == "thread":
-            loading.preload(setting.database, lane.queue, [claim for (claim,) in haul.calls])
         by_job: dict[str, list[list[Claim]]] = defaultdict(list)
         for call in haul.calls:
             by_job[call[0].job].append(call)

@@ -28,7 +28,7 @@ class Execution(Verdicts):
         self._settled: list[Outcome] = []
         """Rows that do not reach `perform`."""
         self._claims = control.claims
-        self._committing = False
+        self._committing = self._reusable = False
 
     def execute(self) -> Ending:
         try:
@@ -39,7 +39,7 @@ class Execution(Verdicts):
             lost = WorkerLost(f"the attempt could not be recorded: {summarize(error)}")
             return Ending(stop=self.control.stop or Stop(WORKER_LOST, lost))
         finally:
-            self.on_session(self.workspace.discard)
+            self._let_go()
 
     def perform(self, claims: list[Claim], run: Run) -> dict[int, Exception]:
         """Call the job. Returns the errors of rows that failed alone, by position."""
@@ -50,8 +50,20 @@ class Execution(Verdicts):
         self.call(self.spec.job.perform_batch, batch, run)
         return batch._failures
 
+    def _let_go(self) -> None:
+        self.control.session = None
+        if self._reusable:
+            self.workspace.hand_back()
+        else:
+            self.on_session(self.workspace.discard)
+        for claim in self.control.claims:
+            claim.row = None
+
     def _attempt(self) -> Ending:
+        if (lot := self.control.lot) and lot.unloaded:
+            self.blocking(lot.load)
         self._load()
+        self._began = self.database.clock.monotonic()
         try:
             return self._record(self._work())
         except BaseException as error:
@@ -101,15 +113,15 @@ class Execution(Verdicts):
             return self.after_error(claim, error)
 
     def _record(self, outcomes: list[Outcome]) -> Ending:
-        outcomes, clock = self._settled + outcomes, self.database.clock
-        duration = clock.monotonic() - self._began
-        started_at = clock.now() - timedelta(seconds=duration)
+        outcomes = self._settled + outcomes
+        duration = self.database.clock.monotonic() - self._began
         for each in outcomes:
-            each.started_at, each.duration, each.trace_id = started_at, duration, self.control.trace_id
+            each.began, each.duration, each.trace_id = self._began, duration, self.control.trace_id
             if "recurrence" in self.spec.hooks:
                 self.recur(each)
         if not self.workspace.has_work:
             self._seal()
+            self._reusable = not self.session_seen
             return Ending(outcomes)
         self._committing = True
         try:

@@ -1,5 +1,6 @@
 """The rows that this worker holds, from their claim until their outcome is in the database."""
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from deadpool.executor.recorder import Recorder
 from deadpool.executor.setting import Setting
 from deadpool.model.errors import WorkerLost
 from deadpool.model.intent import CANCELLED, PENDING
+from deadpool.store.loading import Lot
 from deadpool.store.outcomes import Outcome
 from deadpool.store.queue import Claim
 
@@ -41,7 +43,9 @@ class Holdings:
     def accept(self, lane: Lane, calls: list[list[Claim]]) -> None:
         claimed = self._clock.monotonic() - (self._clock.now() - calls[0][0].claimed_at).total_seconds()
         self.arrivals += 1
-        attempts = [Attempt(lane, claims, claimed) for claims in calls]
+        one_by_one = lane.spec.model and not lane.spec.batched
+        lot = Lot(self._setting.database, lane.queue, [claim for (claim,) in calls]) if one_by_one else None
+        attempts = [Attempt(lane, claims, claimed, lot=lot) for claims in calls]
         self.attempts.update({claim: attempt for attempt in attempts for claim in attempt.claims})
         self._recovered = next((claims[0] for claims in calls if claims[0].recoveries), self._recovered)
         lane.crew.add(lane, attempts)
@@ -122,9 +126,10 @@ class Holdings:
             waited_for = spec.limited or not spec.recoveries or attempt.claims[0] is self._recovered
             self.recorder.add(lane, ending.outcomes, urgent=waited_for or not lane.waiting)
         elif outcomes := [each for claim in attempt.claims if (each := self._after_stop(attempt, claim, ending.stop))]:
-            duration = self._clock.monotonic() - (attempt.started or 0)
+            now = self._clock.monotonic()
+            began = now if attempt.started is None else attempt.started
             for each in outcomes:
-                each.started_at, each.duration, each.trace_id = each.claim.claimed_at, duration, attempt.trace_id
+                each.began, each.duration, each.trace_id = began, now - began, attempt.trace_id
             self.recorder.add(lane, outcomes, urgent=True)
 
     def _after_stop(self, attempt: Attempt, claim: Claim, stop: Stop) -> Outcome | None:
@@ -147,7 +152,7 @@ class Holdings:
     def _recorded(self, lane: Lane, written: Sequence[Outcome], lost: Sequence[Outcome]) -> None:
         self._setting.reporter.outcomes(lane.spec, written, lost)
         recovered = self._recovered in self.attempts
-        for each in (*written, *lost):
+        for each in itertools.chain(written, lost):
             self.attempts.pop(each.claim, None)
         if recovered and self.takes_recovered:
             lane.wake()

@@ -31,13 +31,18 @@ class RunHost:
         self.spec, self.database, self.lease, self.control = spec, database, lease, control
         self.queue = queue_of(spec, database.dialect)
         self._async_engine = database.async_sessions if spec.is_async else None
-        self.workspace = control.session = RunSession(database, self.queue, self._async_engine)
+        engine = self._async_engine
+        self.workspace = RunSession(database, self.queue, engine) if engine else RunSession.obtain(database, self.queue)
+        control.session = self.workspace
+        self.session_seen = bool(engine)
+        """Whether the job may have kept a reference to the session."""
         self._async_session: Any = None
         self._in_coroutine = False
 
     def session(self) -> RunSession:
         if self._in_coroutine:
             raise RuntimeError(f"run.session would block the event loop; {self.spec.name} must use run.async_session")
+        self.session_seen = True
         return self.workspace
 
     def async_session(self) -> Any:

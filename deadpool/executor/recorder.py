@@ -81,6 +81,9 @@ class Recorder:
                 return
             receipt = store.Receipt(lost=outcomes)
         self._again += [(lanes[each.claim.job], [each]) for each in receipt.locked]
+        if len(lanes) == 1:
+            self._done(entries[0][0], receipt.written, receipt.lost)
+            return
         by_job: dict[str, store.Receipt] = defaultdict(store.Receipt)
         for each in receipt.written:
             by_job[each.claim.job].written.append(each)

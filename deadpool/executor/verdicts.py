@@ -52,10 +52,11 @@ class Verdicts(RunHost):
     """The job's hooks, called for one row at a time."""
 
     def run_for(self, claim: Claim) -> Run:
-        own = recurrence_of(self.spec, claim) if claim.row is not None else None
+        own = recurrence_of(self.spec, claim) if "recurrence" in self.spec.hooks and claim.row is not None else None
         scheduled_for = claim.scheduled_for.astimezone(zone_of(own) if own else self.spec.zone)
         run = Run(self, claim.key, claim.job, scheduled_for, claim.claimed_at, claim.attempt, claim.origin)
-        run.payload, run.state = from_json(claim.payload), from_json(claim.checkpoint)
+        if self.spec.model is None:
+            run.payload, run.state = from_json(claim.payload), from_json(claim.checkpoint)
         run._recoveries, run._first_started_at = claim.recoveries, claim.first_started_at
         return run
 

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from sqlalchemy import BigInteger, Column, Index, Integer, String, Table, TextClause, event, text
+from sqlalchemy import BigInteger, Column, Index, Integer, String, Table, event, text
 from sqlalchemy.orm import Mapped, Mapper, mapped_column
 from sqlalchemy.schema import conv
 
@@ -18,6 +18,11 @@ PENDING, RUNNING, DONE, FAILED, SKIPPED, CANCELLED = STATES = (
     "skipped",
     "cancelled",
 )
+
+
+# NOT IN these means "pending", but PostgreSQL cannot infer that, so a query that is written that way can use only the
+# tenant index. Given the choice, the planner may walk the due index, through every other tenant's backlog.
+OTHER_STATES = "('running', 'done', 'failed', 'skipped', 'cancelled')"
 
 
 def job_columns() -> list[Column[Any]]:
@@ -37,17 +42,19 @@ def job_columns() -> list[Column[Any]]:
 
 
 class JobIndex(NamedTuple):
-    """An index, and the rows that it is narrowed to on PostgreSQL, where each update writes to every index."""
+    """An index, and the rows that it is narrowed to where the database allows, which makes updates cheaper."""
 
     name: str
     columns: tuple[str, ...]
     where: str
 
-    def condition(self) -> TextClause:
-        return text(self.where)
+    def options(self) -> dict[str, Any]:
+        # SQLite matches conditions only to the letter, so there just the indexes that serve claims are narrowed.
+        on_sqlite = {"sqlite_where": text(f"job_state = '{PENDING}'")} if "job_due_at" in self.columns else {}
+        return {"postgresql_where": text(self.where), **on_sqlite}
 
     def add_to(self, table: Table) -> None:
-        Index(self.name, *(table.c[name] for name in self.columns), postgresql_where=self.condition())
+        Index(self.name, *(table.c[name] for name in self.columns), **self.options())
 
 
 def job_indexes(table: str, tenant: str | None) -> list[JobIndex]:
@@ -59,7 +66,8 @@ def job_indexes(table: str, tenant: str | None) -> list[JobIndex]:
         JobIndex(conv(f"ix_{table}_job_finished"), ("job_state", "job_finished_at"), "job_state <> 'pending'"),
     ]
     if tenant:
-        indexes.append(JobIndex(conv(f"ix_{table}_job_tenant"), ("job_state", tenant, "job_due_at"), pending))
+        columns = ("job_state", tenant, "job_due_at")
+        indexes.append(JobIndex(conv(f"ix_{table}_job_tenant"), columns, f"job_state NOT IN {OTHER_STATES}"))
     return indexes
 
 

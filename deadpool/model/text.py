@@ -42,10 +42,13 @@ def summarize(error: BaseException) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """The error's summary, then its traceback if it has one."""
+    """The error's summary, then its traceback, from the job's own first frame."""
     if error.__traceback__ is None and error.__cause__ is None:
         return summarize(error)
-    trace = "".join(traceback.format_exception(error))
+    start = error.__traceback__
+    while start and start.tb_next and start.tb_frame.f_globals.get("__name__", "").startswith("deadpool.executor"):
+        start = start.tb_next
+    trace = "".join(traceback.format_exception(type(error), error, start))
     return f"{summarize(error)}\n\n{_storable(trace, LONGEST_ERROR - LONGEST_SUMMARY - 2)}"
 
 

@@ -44,5 +44,5 @@ def backfill(link: Link, job: str, instants: Sequence[datetime]) -> list[int]:
     link.execute(update(jobs).where(jobs.c.name == job).values(backfilled_to=max(fresh[-1], before or fresh[-1])))
     newest = link.execute(select(c.id).order_by(c.id.desc()).limit(1)).scalar() or 0
     link.insert_many(ledger, [plans.new_row(job, "backfill", at) for at in fresh])
-    added = select(c.id).where(c.job == job, c.id > newest, c.origin == "backfill").order_by(c.id)
+    added = select(c.id).where(c.id > newest, c.job == job, c.origin == "backfill").order_by(c.id)
     return list(link.execute(added).scalars())

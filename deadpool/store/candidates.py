@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ARRAY, ColumnElement, Integer, any_, bindparam, cast, exists, func, select, true
-from sqlalchemy.dialects.postgresql import array
+from sqlalchemy import ARRAY, ColumnElement, Integer, bindparam, cast, exists, func, literal_column, select, true
 
-from deadpool.model.intent import PENDING
+from deadpool.model.intent import OTHER_STATES, PENDING
 from deadpool.model.spec import Spec
 from deadpool.store.database import Link, Query, Record
 from deadpool.store.limits import Want
@@ -32,7 +31,7 @@ def read(
         for row in link.execute(_built(_of_many, queue, custom, recovered), common | lists).all():
             found[together[row[-1] - 1]].append(row)
     for want in shares.keys() - together:
-        statement = _built(_of_none if want.tenant is None else _of_one, queue, custom, recovered)
+        statement = _built(of_none if want.tenant is None else _of_one, queue, custom, recovered)
         found[want] = lock_first(link, queue, statement, shares[want], common | {"dp_tenant": want.tenant})
     return found
 
@@ -49,7 +48,7 @@ def _cached(build: Builder, queue: Queue, recovered: bool) -> Query:
     return build(queue, None, recovered)
 
 
-def _of_none(queue: Queue, custom: Spec | None, recovered: bool) -> Query:
+def of_none(queue: Queue, custom: Spec | None, recovered: bool) -> Query:
     return _due(queue, custom, recovered, None)
 
 
@@ -74,27 +73,30 @@ def _of_many(queue: Queue, custom: Spec | None, recovered: bool) -> Query:
 
 def _due(queue: Queue, custom: Spec | None, recovered: bool, tenant: ColumnElement[Any] | None) -> Query:
     c = queue.c
-    job = bindparam("dp_job", type_=jobs.c.name.type) if queue.model else tenant
-    paused = exists().where(jobs.c.name == job, jobs.c.paused).correlate_except(jobs)
-    statement = select(*queue.claim_columns).where(in_state(c, PENDING), c.job_due_at <= bindparam("dp_now"), ~paused)
     order = custom.job.order() if custom else ()
     order = list(order) if isinstance(order, Sequence) else [order]
+    job = bindparam("dp_job", type_=jobs.c.name.type) if queue.model else tenant
+    paused = exists().where(jobs.c.name == job, jobs.c.paused).correlate_except(jobs)
+    conditions = [in_state(c, PENDING), c.job_due_at <= bindparam("dp_now"), ~paused]
     if queue.tenant is not None:
-        statement = statement.where(*_is_tenant(queue, queue.tenant, tenant))
-        order = order or ([queue.tenant] if queue.dialect.arrays else [])
+        conditions += _is_tenant(queue, queue.tenant, tenant)
+        if queue.model and queue.dialect.arrays and not order:
+            pending = select(literal_column(f"'{PENDING}'")).scalar_subquery()
+            conditions[:1] = [
+                c.job_state == pending,
+                c.job_state.op("NOT IN", is_comparison=True)(literal_column(OTHER_STATES)),
+            ]
+            order = [queue.tenant]
     if custom and "eligible" in custom.hooks:
-        statement = statement.where(custom.job.eligible())
+        conditions.append(custom.job.eligible())
     if not recovered:
-        statement = statement.where(c.job_recoveries == 0)
+        conditions.append(c.job_recoveries == 0)
     order += [c.job_due_at, queue.key] if queue.dialect.indexes_end_in_key else [c.job_due_at]
-    return statement.order_by(*order)
+    return select(*queue.claim_columns).where(*conditions).order_by(*order)
 
 
 def _is_tenant(queue: Queue, column: ColumnElement[Any], tenant: ColumnElement[Any] | None) -> list[Any]:
     if tenant is None:
         return [column.is_(None)]
-    if queue.dialect.arrays:
-        # With a plain "=", the planner may walk the due index instead, through every other tenant's backlog.
-        return [column == any_(array([tenant]))]
     exactly = queue.dialect.exactly(column)
     return [column == tenant] if exactly is None else [column == tenant, exactly == queue.dialect.exactly(tenant)]

@@ -13,14 +13,16 @@ class Clock:
     The machine's own wall clock is never read, so a worker whose clock is wrong behaves like any other.
     """
 
+    monotonic: Callable[[], float] = staticmethod(time.monotonic)
+
     def __init__(self) -> None:
         self._zero = datetime.fromtimestamp(0, UTC)
 
-    def monotonic(self) -> float:
-        return time.monotonic()
-
     def now(self) -> datetime:
         return self._zero + timedelta(seconds=time.monotonic())
+
+    def time_at(self, monotonic: float) -> datetime:
+        return self.now() - timedelta(seconds=self.monotonic() - monotonic)
 
     def read(self, ask_database: Callable[[], datetime]) -> datetime:
         """The time now, set by a fresh reading."""

@@ -6,13 +6,29 @@ import random
 import threading
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from sqlalchemy import ARRAY, URL, Connection, CursorResult, Engine, Row, Select, Table, bindparam, func, insert, select
+from sqlalchemy import (
+    ARRAY,
+    URL,
+    ColumnElement,
+    Connection,
+    CursorResult,
+    Engine,
+    Row,
+    Select,
+    Table,
+    bindparam,
+    cast,
+    func,
+    insert,
+    select,
+)
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from sqlalchemy.sql import Executable
@@ -50,8 +66,12 @@ class Link:
         if not self.dialect.arrays or len(rows) == 1:
             self.execute(insert(table), rows)
             return
-        columns = tuple(rows[0])
-        self.execute(_insert_arrays(table, columns), {f"dp_{name}": [row[name] for row in rows] for name in columns})
+        values: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
+        # A column that is the same in every row is sent once. One list must remain, to give the number of rows.
+        same = [name for name, each in values.items() if each.count(each[0]) == len(rows)][: len(values) - 1]
+        values |= {name: rows[0][name] for name in same}
+        statement = _insert_arrays(table, tuple(values), tuple(same))
+        self.execute(statement, {f"dp_{name}": value for name, value in values.items()})
 
     def read_clock(self) -> datetime:
         return self.clock.read(lambda: self.execute(NOW).scalar_one())
@@ -94,6 +114,7 @@ class Database:
         self.async_engine = async_engine
         self.sessions = self.dialect.for_sessions(self.application)
         self.async_sessions = self.dialect.for_sessions(async_engine.sync_engine) if async_engine else None
+        self.unused_sessions: dict[object, list[Any]] = defaultdict(list)
         self._waiting: dict[Any, float] = {}
         self._writer = threading.Lock()
         _OPEN.add(self)
@@ -204,10 +225,14 @@ def writes(work: Callable[Concatenate[Link, P], T]) -> Callable[Concatenate[Data
     return write
 
 
-@functools.cache
-def _insert_arrays(table: Table, columns: tuple[str, ...]) -> Executable:
-    arrays = [func.unnest(bindparam(f"dp_{name}", type_=ARRAY(table.c[name].type))) for name in columns]
-    return insert(table).from_select(columns, select(*arrays))
+@functools.lru_cache
+def _insert_arrays(table: Table, columns: tuple[str, ...], same: tuple[str, ...]) -> Executable:
+    def source(name: str) -> ColumnElement[Any]:
+        if name in same:
+            return cast(bindparam(f"dp_{name}", type_=table.c[name].type), table.c[name].type)
+        return func.unnest(bindparam(f"dp_{name}", type_=ARRAY(table.c[name].type)))
+
+    return insert(table).from_select(columns, select(*map(source, columns)))
 
 
 def _drop_inherited_connections() -> None:

@@ -9,20 +9,35 @@ from typing import Any
 
 from sqlalchemy import (
     ARRAY,
+    BigInteger,
     ColumnElement,
     Connection,
     Engine,
+    Integer,
     LargeBinary,
     String,
     Table,
+    Text,
+    TypeDecorator,
     any_,
     bindparam,
     cast,
     event,
+    select,
 )
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.sql import Executable
+
+
+class _IntegerList(TypeDecorator[list[int]]):
+    """An array literal, which takes a tenth of the time that a driver needs to write a list."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: list[int] | None, dialect: object) -> str:
+        return "{" + ",".join(map(str, value or ())) + "}"
 
 
 class Dialect:
@@ -80,6 +95,16 @@ class Dialect:
         if self.arrays:
             return column == any_(bindparam(parameter, type_=ARRAY(column.type)))
         return column.in_(bindparam(parameter, expanding=True))
+
+    def among_keys(self, key: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
+        """`among`, for a list that may be long and is to be looked up by index."""
+        if not self.arrays:
+            return self.among(key, parameter)
+        keys: ColumnElement[Any] = bindparam(parameter, type_=ARRAY(key.type))
+        if isinstance(key.type, Integer):
+            keys = cast(cast(bindparam(parameter, type_=_IntegerList), Text), ARRAY(BigInteger))
+        # Shown a long list, the planner would scan a table that it believes to be small.
+        return key == any_(cast(select(keys).scalar_subquery(), keys.type))
 
     def exactly(self, column: ColumnElement[Any]) -> ColumnElement[Any] | None:
         """The column in a form that tells letter case apart, if it may not do so itself."""

@@ -24,8 +24,9 @@ def renew(
 
     def extend(link: Link) -> list[tuple[Standing, str | None]]:
         found = standings(link, queue, claims)
+        # A cancel raises the version once, and leaves the worker to see the row out.
         ours = {
-            claim: replace(claim, cancelled=standing is Standing.CANCELLED)
+            claim: replace(claim, version=claim.version + 1) if standing is Standing.CANCELLED else claim
             for claim, (standing, _) in zip(claims, found, strict=True)
             if standing in (Standing.HELD, Standing.CANCELLED)
         }

@@ -1,7 +1,10 @@
 """Loading the application's objects for claimed rows."""
 
 import functools
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
+from operator import attrgetter
 
 from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError
@@ -11,25 +14,32 @@ from deadpool.store.database import Database, Link, Query
 from deadpool.store.queue import Claim, Queue
 from deadpool.store.sessions import RunSession
 
+EAGER = ("joined", "selectin", "subquery", "immediate", False)
 
-def preload(database: Database, queue: Queue, claims: Sequence[Claim]) -> None:
-    """Load many rows with one statement, each to join its own attempt's session later.
 
-    Whatever is left unloaded here, the attempt loads for itself.
+class Lot:
+    """Rows that were claimed together. The first attempt to start loads them all, with one statement.
+
+    Whatever is left unloaded here, each attempt loads for itself.
     """
-    assert queue.mapper is not None
-    # Rows that eagerly load a parent would share it, and an object can be in only one session.
-    if any(each.lazy in ("joined", "selectin", "subquery", "immediate", False) for each in queue.mapper.relationships):
-        return
 
-    def read(link: Link) -> None:
+    def __init__(self, database: Database, queue: Queue, claims: Sequence[Claim]) -> None:
+        assert queue.mapper is not None
+        self._database, self._queue, self._lock = database, queue, threading.Lock()
+        # Rows that eagerly load a parent would share it, and an object can be in only one session.
+        shareable = not any(each.lazy in EAGER for each in queue.mapper.relationships)
+        self.unloaded = claims if shareable else ()
+
+    def load(self) -> None:
+        with self._lock:
+            if self.unloaded:
+                with suppress(Exception):
+                    self._database.read(self._read)
+                self.unloaded = ()
+
+    def _read(self, link: Link) -> None:
         with Session(link.connection) as session:
-            fetch(session, queue, claims)
-
-    try:
-        database.read(read)
-    except Exception:
-        return
+            fetch(session, self._queue, self.unloaded)
 
 
 def load(database: Database, queue: Queue, session: RunSession, claims: Sequence[Claim]) -> dict[Claim, Exception]:
@@ -53,8 +63,10 @@ def load(database: Database, queue: Queue, session: RunSession, claims: Sequence
 
 
 def fetch(session: Session, queue: Queue, claims: Sequence[Claim]) -> None:
-    found = session.execute(_by_keys(queue), {"dp_keys": [claim.key for claim in claims]})
-    rows: dict[object, object] = dict(found.unique().all())
+    assert queue.mapper is not None
+    key_of = attrgetter(queue.mapper.get_property_by_column(queue.key).key)
+    found = session.scalars(_by_keys(queue), {"dp_keys": [claim.key for claim in claims]})
+    rows = {key_of(row): row for row in found.unique(id).all()}
     for claim in claims:
         claim.row = rows.get(claim.key)
 
@@ -62,4 +74,4 @@ def fetch(session: Session, queue: Queue, claims: Sequence[Claim]) -> None:
 @functools.cache
 def _by_keys(queue: Queue) -> Query:
     assert queue.model is not None
-    return select(queue.key, queue.model).where(queue.keys)
+    return select(queue.model).where(queue.keys)

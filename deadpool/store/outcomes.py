@@ -9,8 +9,9 @@ from typing import Any
 from sqlalchemy import Update
 from sqlalchemy.exc import DBAPIError
 
-from deadpool.model.intent import CANCELLED, PENDING
+from deadpool.model.intent import CANCELLED, DONE, PENDING
 from deadpool.store import tables
+from deadpool.store.clock import Clock
 from deadpool.store.database import Database, Link
 from deadpool.store.queue import Claim, Queue
 from deadpool.store.standing import Standing, standings
@@ -36,7 +37,8 @@ class Outcome:
     recoveries: int | None = None
     recurs_at: datetime | None = None
     """The next instant of the row's own schedule, for which it starts afresh."""
-    started_at: datetime | None = None
+    began: float | None = None
+    """When the attempt started, on the monotonic clock."""
     duration: float | None = None
     trace_id: str | None = None
     exception: BaseException | None = None
@@ -74,8 +76,8 @@ def write(link: Link, queue: Queue, outcomes: Sequence[Outcome], guarded: Update
     groups: dict[tuple[Any, ...], list[Outcome]] = defaultdict(list)
     for each in outcomes:
         claim = each.claim
-        shape = each.state, each.reason, each.error, each.due_at, each.recoveries, each.recurs_at
-        groups[claim.version, claim.worker, each.spent or -claim.attempt, shape].append(each)
+        plain = each.state == DONE and not each.recurs_at
+        groups[claim.version, claim.worker, plain or _shape(each)].append(each)
     for (version, worker, *_), group in groups.items():
         # Only the outcome of a cancel may follow the cancel's own change of version.
         guard = {"dp_version": version + (group[0].state == CANCELLED), "dp_worker": worker}
@@ -83,13 +85,19 @@ def write(link: Link, queue: Queue, outcomes: Sequence[Outcome], guarded: Update
         if link.execute(queue.guarded_change if guarded is None else guarded, values).rowcount != len(group):
             raise ClaimLost
     # An intent's last attempt can be read from its row, so millions of successes cost no second row each.
-    told = [each for each in outcomes if each.error or (queue.model is None and each.started_at)]
+    told = [each for each in outcomes if each.error or (queue.model is None and each.began is not None)]
     if told:
-        link.insert_many(tables.attempts, [_history(queue, each, now) for each in told])
+        link.insert_many(tables.attempts, [_history(queue, each, link.clock, now) for each in told])
 
 
 def row_key(key: object) -> str:
     return str(key)[:255]
+
+
+def _shape(each: Outcome) -> tuple[object, ...]:
+    """Equal for outcomes that set the same values."""
+    attempts = None if each.spent else each.claim.attempt
+    return each.state, each.reason, each.error, each.due_at, each.recoveries, each.recurs_at, attempts
 
 
 def _write_those_held(link: Link, queue: Queue, outcomes: list[Outcome]) -> Receipt:
@@ -129,8 +137,8 @@ def _values(queue: Queue, outcome: Outcome, now: datetime) -> dict[str, Any]:
     return values
 
 
-def _history(queue: Queue, outcome: Outcome, now: datetime) -> dict[str, Any]:
-    claim, started_at = outcome.claim, outcome.started_at
+def _history(queue: Queue, outcome: Outcome, clock: Clock, now: datetime) -> dict[str, Any]:
+    claim, started_at = outcome.claim, None if outcome.began is None else clock.time_at(outcome.began)
     return {
         "job": claim.job,
         "row_key": row_key(claim.key),

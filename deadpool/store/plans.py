@@ -1,15 +1,17 @@
 """Each job's place in its schedule, and the ledger rows that moving it on creates."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import insert, select, update
+from sqlalchemy import Update, insert, select, update
 
 from deadpool.model.intent import DONE, PENDING, RUNNING
-from deadpool.store.database import Link, reads, writes
+from deadpool.store.database import Link, Query, reads, writes
+from deadpool.store.dialects import Dialect
 from deadpool.store.queue import in_state
 from deadpool.store.tables import jobs, ledger
 
@@ -51,8 +53,7 @@ def advance(link: Link, moves: Sequence[Move]) -> tuple[list[Plan], list[tuple[A
 
     Returns every plan as it now stands, and the id and columns of each new row that records a skip.
     """
-    named = link.dialect.among(jobs.c.name, "names")
-    locking = select(*PLAN_COLUMNS, jobs.c.backfilled_to).where(named).order_by(jobs.c.name).with_for_update()
+    locking, moving = _statements(link.dialect)
     locked = link.execute(locking, {"names": [move.plan.name for move in moves]}).all()
     stored = {row.name: Plan(*row[:-1]) for row in locked}
     backfilled_to = {row.name: row.backfilled_to for row in locked}
@@ -61,7 +62,6 @@ def advance(link: Link, moves: Sequence[Move]) -> tuple[list[Plan], list[tuple[A
     for move in won:
         alike[move.plan[3:]].append(move.plan.name)
         stored[move.plan.name] = move.plan._replace(version=move.plan.version + 1)
-    moving = update(jobs).where(named).values(version=jobs.c.version + 1)
     for values, names in alike.items():
         link.execute(moving, dict(zip(Plan._fields[3:], values, strict=True), names=names))
     rows = [row for move in won for row in _not_backfilled(link, move.rows, backfilled_to[move.plan.name])]
@@ -69,6 +69,13 @@ def advance(link: Link, moves: Sequence[Move]) -> tuple[list[Plan], list[tuple[A
     if pending := [row for row in rows if not row["missed"]]:
         link.insert_many(ledger, pending)
     return list(stored.values()), skips
+
+
+@functools.cache
+def _statements(dialect: Dialect) -> tuple[Query, Update]:
+    named = dialect.among(jobs.c.name, "names")
+    locking = select(*PLAN_COLUMNS, jobs.c.backfilled_to).where(named).order_by(jobs.c.name).with_for_update()
+    return locking, update(jobs).where(named).values(version=jobs.c.version + 1)
 
 
 def add(link: Link, row: dict[str, Any]) -> int:
@@ -95,6 +102,6 @@ def _not_backfilled(link: Link, rows: list[dict[str, Any]], backfilled_to: datet
 def last_scheduled(link: Link, job: str) -> tuple[bool, datetime | None]:
     """Whether the schedule has made any row for this job, and when the latest one ended, if it has."""
     c = ledger.c
-    latest = select(c.job_finished_at).where(c.job == job, c.origin == "schedule").order_by(c.id.desc()).limit(1)
-    row = link.execute(latest).first()
+    latest = select(c.job_finished_at).where(c.job == job, c.origin == "schedule")
+    row = link.execute(latest.order_by(c.job_scheduled_for.desc()).limit(1)).first()
     return row is not None, row[0] if row else None

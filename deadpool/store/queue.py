@@ -1,7 +1,8 @@
 """A table of claimable rows, a claim on one of them, and the guard on every write after the claim."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, cast
@@ -32,6 +33,7 @@ class Claim:
     payload: str | None = None
     checkpoint: str | None = None
     first_started_at: datetime | None = None
+    due_at: datetime | None = None
     row: Any = None
     """The application's object, once it is loaded."""
     cancelled: bool = False
@@ -60,7 +62,7 @@ class Queue:
         self.tenant: Column[Any] | None = ledger.c.job if self.mapper is None else tenant_column(self.mapper)
         self.c = c = self.table.c
         self.key = next(iter(self.table.primary_key))
-        self.keys = dialect.among(self.key, "dp_keys")
+        self.keys = dialect.among_keys(self.key, "dp_keys")
         self.unchanged = and_(self.keys, c.job_version == bindparam("dp_version"))
         self.guard = and_(self.unchanged, c.job_worker == bindparam("dp_worker"))
         self.claim_columns: list[ColumnElement[Any]] = [
@@ -81,10 +83,11 @@ class Queue:
 
     def claim_from(self, row: Record, job: str, worker: str, now: datetime, taken: int = 1) -> Claim:
         """A claim on a row of `claim_columns`, read before it is taken, or with `taken=0` after."""
-        key, version, attempts, recoveries, scheduled_for, due_at = row[:6]
+        key, version, attempts, recoveries, scheduled_for, due_at, *rest = row
         claim = Claim(job, key, version + taken, worker, attempts + taken, recoveries, scheduled_for or due_at, now)
         if self.model is None:
-            claim.job, claim.origin, claim.payload, claim.checkpoint, claim.first_started_at = row[6:11]
+            claim.job, claim.origin, claim.payload, claim.checkpoint, claim.first_started_at = rest[:5]
+            claim.due_at = due_at
         elif claim.attempt > 1:
             claim.first_started_at = claim.scheduled_for  # The nearest thing that an intent row has.
         return claim
@@ -97,10 +100,14 @@ def queue_of(spec: Spec, dialect: Dialect) -> Queue:
 _queue: Callable[..., Queue] = functools.cache(Queue)
 
 
-def guard_parameters(claims: Iterable[Claim]) -> list[Mapping[str, Any]]:
-    """The parameters of `Queue.guard` for these claims: one set for all that share a version and a worker."""
-    groups: dict[tuple[int, str], list[Any]] = {}
+def by_owner(claims: Iterable[Claim]) -> dict[tuple[int, str], list[Any]]:
+    """The claims' keys, by version and worker: those of one group can go through the guard in one statement."""
+    groups: dict[tuple[int, str], list[Any]] = defaultdict(list)
     for claim in claims:
-        # A cancel raises the version once, and leaves the worker to see the row out.
-        groups.setdefault((claim.version + claim.cancelled, claim.worker), []).append(claim.key)
-    return [{"dp_keys": keys, "dp_version": version, "dp_worker": worker} for (version, worker), keys in groups.items()]
+        groups[claim.version, claim.worker].append(claim.key)
+    return groups
+
+
+def guard_parameters(claims: Iterable[Claim]) -> list[dict[str, Any]]:
+    groups = by_owner(claims).items()
+    return [{"dp_keys": keys, "dp_version": version, "dp_worker": worker} for (version, worker), keys in groups]

@@ -48,20 +48,27 @@ def occurrences(
 ) -> list[Occurrence]:
     """The newest rows of one intent job, or of any number of ledger jobs."""
     queue = queue_of(specs[0], link.dialect)
-    c, by_name = queue.c, {spec.name: spec for spec in specs}
+    c, by_name, states = queue.c, {spec.name: spec for spec in specs}, [state] if state else STATES
     rows = _columns(queue).limit(limit)
-    if queue.model is None:
-        rows = rows.where(c.job.in_(by_name), *([in_state(c, state)] if state else []))
-        rows = rows.where(*_between(c.job_scheduled_for, since, until)).order_by(c.id.desc())
-        return [_occurrence(by_name[row.job], row) for row in link.execute(rows)]
-    # An intent's key need not say how new it is, so each state is read by the time that is indexed for it.
-    found: list[tuple[datetime, Record]] = []
-    for each in [state] if state else STATES:
-        when = c.job_due_at if each in (PENDING, RUNNING) else c.job_finished_at
-        newest = rows.where(in_state(c, each), *_between(when, since, until)).order_by(when.desc())
-        found += [(row._mapping[when] or row.job_due_at, row) for row in link.execute(newest)]
+    # Each part is a stretch of one index, so that none depends on the size of the table.
+    if queue.model:
+        # An intent's key need not say how new it is.
+        times = {each: c.job_due_at if each in (PENDING, RUNNING) else c.job_finished_at for each in states}
+        parts = [(when, [in_state(c, each), *_between(when, since, until)]) for each, when in times.items()]
+    elif since or until:
+        within = [*_between(c.job_scheduled_for, since, until), *([in_state(c, state)] if state else [])]
+        parts = [(c.job_scheduled_for, [c.job == job, *within]) for job in by_name]
+    elif state or len(specs) == 1:
+        parts = [(c.id, [c.job == job, in_state(c, each)]) for job in by_name for each in states]
+    else:
+        parts = [(c.id, [c.job.in_(by_name)])]
+    found = [
+        (row._mapping[newness] or row.job_due_at, row)
+        for newness, conditions in parts
+        for row in link.execute(rows.where(*conditions).order_by(newness.desc()))
+    ]
     found.sort(key=lambda pair: (pair[0], pair[1][0]), reverse=True)
-    return [_occurrence(specs[0], row) for _, row in found[:limit]]
+    return [_occurrence(specs[0] if queue.model else by_name[row.job], row) for _, row in found[:limit]]
 
 
 @reads

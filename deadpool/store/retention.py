@@ -18,16 +18,15 @@ from deadpool.store.tables import attempts, claims, ledger, workers
 
 BATCH = 500
 _later = ledger.alias("later")
-_SUPERSEDED = exists().where(
-    _later.c.job == ledger.c.job, _later.c.id > ledger.c.id, _later.c.job_finished_at.is_not(None)
-)
+_ENDED = DONE, FAILED, SKIPPED, CANCELLED
+_SUPERSEDED = exists().where(_later.c.job == ledger.c.job, in_state(_later.c, *_ENDED), _later.c.id > ledger.c.id)
 
 
 @writes
 def prune_ledger(link: Link, specs: Sequence[Spec], keep: timedelta) -> bool:
     """Delete these jobs' finished rows, with their attempts, except for each job's newest."""
     c, jobs = ledger.c, [spec.name for spec in specs]
-    old = select(c.id, c.job).where(c.job.in_(jobs), in_state(c, DONE, FAILED, SKIPPED, CANCELLED), _SUPERSEDED)
+    old = select(c.id, c.job).where(c.job.in_(jobs), in_state(c, *_ENDED), _SUPERSEDED)
     old = old.where(c.job_finished_at < link.clock.now() - keep)
     doomed: dict[str, list[int]] = defaultdict(list)
     for key, job in lock_first(link, queue_of(specs[0], link.dialect), old, BATCH):

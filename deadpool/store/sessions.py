@@ -13,7 +13,7 @@ from deadpool.model.errors import JobCancelled
 from deadpool.store import outcomes
 from deadpool.store.database import Database, Link
 from deadpool.store.outcomes import ClaimLost, Outcome
-from deadpool.store.queue import Claim, Queue
+from deadpool.store.queue import Claim, Queue, guard_parameters
 
 COMMIT_REFUSED = (
     "this session commits together with the row's completion, so it cannot be committed by hand; "
@@ -31,6 +31,20 @@ class RunSession(Session):
         self._lock = threading.Lock()
         self._may_commit = self._revoked = self._unreachable = False
         self._claims: Sequence[Claim] = ()
+
+    @classmethod
+    def obtain(cls, database: Database, queue: Queue) -> "RunSession":
+        """A session that has been used for nothing. Building one costs more than all else that a quick job needs."""
+        try:
+            return database.unused_sessions[queue].pop()  # type: ignore[no-any-return]
+        except IndexError:
+            return cls(database, queue)
+
+    def hand_back(self) -> None:
+        """Let go of the claimed rows, and offer this session, which has no work and no other owner, to `obtain`."""
+        self._claims = ()
+        self.expunge_all()
+        self._database.unused_sessions[self._queue].append(self)
 
     def get_bind(self, *args: Any, **kwargs: Any) -> Connection:
         if self._revoked:
@@ -121,10 +135,8 @@ class RunSession(Session):
         self._release()
 
     def _touch(self, link: Link, claims: Sequence[Claim], values: dict[str, Any]) -> None:
-        for version, worker in {(claim.version, claim.worker) for claim in claims}:
-            keys = [claim.key for claim in claims if (claim.version, claim.worker) == (version, worker)]
-            guard = {"dp_keys": keys, "dp_version": version, "dp_worker": worker}
-            if link.execute(self._queue.guarded_touch, values | guard).rowcount != len(keys):
+        for guard in guard_parameters(claims):
+            if link.execute(self._queue.guarded_touch, values | guard).rowcount != len(guard["dp_keys"]):
                 raise ClaimLost
 
     def _commit(self) -> None:

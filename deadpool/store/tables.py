@@ -56,7 +56,8 @@ ledger = _table(
     Column("first_started_at", instant()),
     Column("started_at", instant()),
     *job_columns(),
-    Index("ix_deadpool_occurrences_job", "job", "id"),
+    Index("ix_deadpool_occurrences_state", "job", "job_state", "id"),
+    Index("ix_deadpool_occurrences_instant", "job", "job_scheduled_for"),
     # Ids are part of idempotency keys, so a deleted row's id must never come back.
     sqlite_autoincrement=True,
 )

@@ -22,10 +22,8 @@ class VirtualClock(Clock):
     """Moves only when told to."""
 
     def __init__(self, start: datetime) -> None:
-        self._start = self.time = start
-
-    def monotonic(self) -> float:
-        return (self.time - self._start).total_seconds()
+        self.time = start
+        self.monotonic = lambda: (self.time - start).total_seconds()
 
     def now(self) -> datetime:
         return self.time

@@ -14,16 +14,16 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
-from sqlalchemy import Column, Integer, MetaData, Table, case, create_engine, insert, literal, null, select, true
+from sqlalchemy import case, insert, literal, null, select, true
 from starlette.testclient import TestClient
 
 from deadpool.store.tables import ledger
 from deadpool.web import dashboard, monitoring
-from tests.support.app import Base, Message
-from tests.support.databases import SERVERS, fresh_database
+from tests.benchmarks.trials import KINDS, application, numbers
+from tests.support.app import Message
+from tests.support.databases import fresh_database
 
 ROUNDS = 5
-numbers = Table("numbers", MetaData(), Column("n", Integer, primary_key=True, autoincrement=False))
 PAGES = {
     "overview": "/",
     "job page, ledger": "/job?job=Export",
@@ -34,6 +34,7 @@ PAGES = {
 # As source, so that the command can import it without this module's own imports.
 APPLICATION = """
 from deadpool import Daily, Deadpool, IntentJob, Job
+from tests.benchmarks.trials import KINDS, application, numbers
 from tests.support.app import Message
 
 class Export(Job):
@@ -67,11 +68,8 @@ def insert_thousands(connection, table, thousands, pending_from, at, **columns):
 
 
 def load(url, kind):
-    engine, at = create_engine(url), datetime.now(UTC) - timedelta(days=2)
-    Base.metadata.create_all(engine)
-    numbers.create(engine)
+    engine, at = application(url), datetime.now(UTC) - timedelta(days=2)
     with engine.begin() as connection:
-        connection.execute(insert(numbers), [{"n": n} for n in range(1000)])
         insert_thousands(connection, ledger, 100, 100, at, job=literal("Report"), origin=literal("schedule"))
         insert_thousands(connection, ledger, 900, 750, at, job=literal("Export"), origin=literal("submit"))
         insert_thousands(connection, Message.__table__, 1000, 500, at, account=numbers.c.n)
@@ -113,7 +111,7 @@ def measure(url, kind, folder):
 
 
 def main():
-    for kind in ["sqlite", *(kind for kind, variable in SERVERS.items() if os.environ.get(variable))]:
+    for kind in KINDS:
         print(f"{kind}, median of {ROUNDS}", flush=True)
         with tempfile.TemporaryDirectory() as folder, fresh_database(kind, folder) as url:
             measure(url, kind, folder)

@@ -28,7 +28,9 @@ def ledger(sim, job="Noting"):
 def test_scheduled_for_is_in_the_schedules_zone(simulate):
     sim = simulate(job := Noting().using(repeat=Daily("07:00", tz="Pacific/Auckland")))
     sim.advance(DAY)
-    assert [(at.isoformat(), at.tzinfo) for at in job.instants] == [("2030-01-08T07:00:00+13:00", ZoneInfo("Pacific/Auckland"))]
+    assert [(at.isoformat(), at.tzinfo) for at in job.instants] == [
+        ("2030-01-08T07:00:00+13:00", ZoneInfo("Pacific/Auckland"))
+    ]
     assert sim.pool.occurrences()[0].scheduled_for.isoformat() == "2030-01-08T07:00:00+13:00"
     assert sim.pool.status()[0].next_at == job.instants[0] + DAY
 
@@ -95,7 +97,12 @@ def test_a_restart_across_the_due_instant_still_runs_it(simulate):
 
 @pytest.mark.parametrize(
     ("limit", "began", "overlaps"),
-    [(AtMost(1), [1, 4], 4), (AtMost(2), [1, 2, 4, 5], 2), (AtMost(1, wait=True), [1, 3.5, 6], 0), (None, range(1, 7), 0)],
+    [
+        (AtMost(1), [1, 4], 4),
+        (AtMost(2), [1, 2, 4, 5], 2),
+        (AtMost(1, wait=True), [1, 3.5, 6], 0),
+        (None, range(1, 7), 0),
+    ],
 )
 def test_a_job_that_outruns_its_schedule(simulate, limit, began, overlaps):
     sim = simulate(job := Noting(lasts=150).using(repeat=Every(MINUTE), concurrency=limit))
@@ -106,7 +113,9 @@ def test_a_job_that_outruns_its_schedule(simulate, limit, began, overlaps):
 
 def test_jobs_that_name_one_key_share_the_limit(simulate):
     first = Noting(lasts=10).using(repeat=Every(HOUR), concurrency=AtMost(1, key="bank"))
-    waiter = Noting().using(name="waiter", repeat=Every(HOUR, START + seconds(1)), concurrency=AtMost(1, "bank", wait=True))
+    waiter = Noting().using(
+        name="waiter", repeat=Every(HOUR, START + seconds(1)), concurrency=AtMost(1, "bank", wait=True)
+    )
     sim = simulate(first, first.using(name="second"), waiter)
     sim.advance(HOUR + MINUTE)
     assert sorted(ledger(sim) + ledger(sim, "second")) == [(HOUR, "done"), (HOUR, "overlap")]

@@ -13,7 +13,8 @@ from tests.support.waiting import reaches, until
 def supervise(processes, engine, job):
     """Restart the worker whenever it dies, until no work is left. Returns how often it died."""
     worker, deaths = processes.start(job, lease=1), 0
-    while until(lambda: worker.poll() is not None or not states(engine, Task).keys() & {"pending", "running"}):  # noqa: B023
+    while True:
+        until(lambda w=worker: w.poll() is not None or not states(engine, Task).keys() & {"pending", "running"})
         if worker.poll() is None:
             return deaths
         worker, deaths = processes.start(job, lease=1), deaths + 1

@@ -65,7 +65,9 @@ def test_each_customer_gets_one_digest_a_day_across_a_clock_change(simulate, eng
     sim.advance(4 * DAY)
     for row in rows(engine, Task):
         local = [run.scheduled_for for run in job.runs if run.id == row.id]
-        assert [(at.hour, str(at.tzinfo), at.day - local[0].day) for at in local] == [(8, row.note, n) for n in range(4)]
+        assert [(at.hour, str(at.tzinfo), at.day - local[0].day) for at in local] == [
+            (8, row.note, n) for n in range(4)
+        ]
     assert len({run.key for run in job.runs}) == 80 and {run.attempt for run in job.runs} == {1}
     assert sim.pool.status()[0].last_success_at is not None
 
@@ -76,7 +78,10 @@ def test_a_row_recurs_whatever_its_last_outcome_with_fresh_counters(simulate, en
     sim.advance(2 * DAY)
     assert [run.attempt for run in job.runs] == [1, 2, 1, 2]
     (row,) = rows(engine, Task)
-    assert (row.job_state, row.job_due_at) == ("pending", START + 2 * DAY + 7 * HOUR) and "always fails" in row.job_error
+    assert (row.job_state, row.job_due_at) == (
+        "pending",
+        START + 2 * DAY + 7 * HOUR,
+    ) and "always fails" in row.job_error
 
 
 def test_after_an_outage_a_row_runs_once(simulate, engine):

@@ -154,7 +154,10 @@ class ByUuid(Intent, Other):
 
 @pytest.mark.parametrize(
     ("model", "tenants"),
-    [(ByName, ["acme", "ACME", "None", "null", "", "o'brien; --", None]), (ByUuid, [uuid.UUID(int=1), uuid.UUID(int=2), None])],
+    [
+        (ByName, ["acme", "ACME", "None", "null", "", "o'brien; --", None]),
+        (ByUuid, [uuid.UUID(int=1), uuid.UUID(int=2), None]),
+    ],
 )
 def test_text_uuid_and_null_tenants_each_have_their_own_quota(simulate, model, tenants):
     sent = Counter()

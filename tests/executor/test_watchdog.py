@@ -155,7 +155,11 @@ def test_cancelling_one_row_of_a_running_batch_leaves_the_others_to_run_again(ma
 
     add(engine, Task, 3)
     (pool := make_pool(Batches())).drain()
-    assert [(row.job_state, row.job_attempts) for row in rows(engine, Task)] == [("done", 1), ("cancelled", 1), ("done", 1)]
+    assert [(row.job_state, row.job_attempts) for row in rows(engine, Task)] == [
+        ("done", 1),
+        ("cancelled", 1),
+        ("done", 1),
+    ]
     assert sorted(effects(engine)) == ["1", "3"]
 
 
@@ -186,7 +190,10 @@ def test_stopping_waits_for_running_work_and_claims_nothing_new(make_pool, engin
     until(lambda: "deadpool-loop" not in {thread.name for thread in threading.enumerate()})
     job.release.set()
     stopping.join()
-    assert [(row.state, row.attempt) for row in (pool.get(job, first), pool.get(job, second))] == [("done", 1), ("pending", 0)]
+    assert [(row.state, row.attempt) for row in (pool.get(job, first), pool.get(job, second))] == [
+        ("done", 1),
+        ("pending", 0),
+    ]
     until(lambda: not any(thread.name.startswith("deadpool") for thread in threading.enumerate()))
 
 

@@ -169,7 +169,10 @@ def test_waits_stay_in_bounds_at_any_attempt(attempt):
 
 
 def test_tenacity_strategies_work_from_stored_state():
-    assert [wait_after(Retry(4, wait=tenacity.wait_exponential()), n) for n in (1, 2, 3, 4)] == [*map(seconds, (1, 2, 4)), None]
+    assert [wait_after(Retry(4, wait=tenacity.wait_exponential()), n) for n in (1, 2, 3, 4)] == [
+        *map(seconds, (1, 2, 4)),
+        None,
+    ]
     by_message = Retry(3, wait=seconds(1), on=tenacity.retry_if_exception_message(match="busy"))
     assert [wait_after(by_message, 1, OSError(text)) for text in ("busy", "gone")] == [seconds(1), None]
     assert wait_after(Retry(3, on=(KeyError, ValueError)), 1) is None

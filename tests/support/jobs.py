@@ -9,9 +9,9 @@ import sys
 import time
 from datetime import timedelta
 
-from deadpool import AtMost, Every, IntentJob, Job, Quota, Rate, Retry  # noqa: F401
+from deadpool import AtMost, Every, IntentJob, Job, Quota, Rate, Retry
 from tests.support.app import Effect, Message, Task
-from tests.support.waiting import seconds  # noqa: F401
+from tests.support.waiting import seconds
 
 
 def note(kind, run=None, **fields):
@@ -99,7 +99,9 @@ class Metered(IntentJob[Message]):
     """Account 1 has a rate, account 2 a number at once, and account 3 is held."""
 
     def quota(self, tenant, session):
-        return {1: Quota(rate=Rate(20, per=seconds(1))), 2: Quota(at_most=3), 3: Quota(rate=Rate(0, seconds(1)))}[tenant]
+        return {1: Quota(rate=Rate(20, per=seconds(1))), 2: Quota(at_most=3), 3: Quota(rate=Rate(0, seconds(1)))}[
+            tenant
+        ]
 
     def perform(self, message, run):
         note("start", run, account=message.account)
@@ -126,7 +128,9 @@ class Isolated(Job):
     def perform(self, run):
         run.session.add(Effect(what=f"{run.payload} {run.attempt}"))
         run.session.flush()
-        grandchild = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"]) if run.payload == "hang" else None
+        grandchild = (
+            subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"]) if run.payload == "hang" else None
+        )
         note("start", run, grandchild=grandchild and grandchild.pid)
         if run.payload == "hang":
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -156,6 +160,40 @@ class IsolatedAsync(IntentJob[Task]):
     async def perform(self, task, run):
         task.note = str(os.getpid())
         run.async_session.add(Effect(what="async"))
+
+
+class Soaked(IntentJob[Message]):
+    recoveries, timeout, batch_size = 1000, timedelta(seconds=10), 50
+    failure = Retry(1000, wait=timedelta(0))
+
+    def quota(self, tenant, session):
+        return Quota(at_most=5) if tenant == 0 else None
+
+    def perform(self, message, run):
+        run.session.add(Effect(what=f"message {message.id}"))
+        if message.id % 3 == 0:
+            message.note = "changed"
+        if message.id % 500 == 0 and run.attempt == 1:
+            raise OSError("fails once")
+
+
+class SoakedBatches(IntentJob[Task]):
+    recoveries, timeout, batch_size = 1000, timedelta(seconds=10), 10
+    failure, concurrency = Soaked.failure, AtMost(2)
+
+    def perform_batch(self, batch, run):
+        run.session.add_all(Effect(what=f"task {task.id}") for task in batch)
+
+
+def remove_guard():
+    """Sabotage: let a completion match its row by key alone."""
+    from deadpool.store.queue import Queue
+
+    def build(queue, *arguments, build=Queue.__init__):
+        build(queue, *arguments)
+        queue.guarded_change = queue.change().where(queue.keys, (queue.guard | queue.keys))
+
+    Queue.__init__ = build
 
 
 def skew_clock(by):

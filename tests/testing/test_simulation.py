@@ -120,7 +120,12 @@ def test_a_session_left_writing_is_named_as_the_cause():
 def test_make_run_serves_perform_directly():
     run = make_run(scheduled_for=START, payload=(1, 2))
     run.sleep(5), run.checkpoint({"page": 2})
-    assert (run.now(), run.payload, run.state, run.key) == (START + seconds(5), [1, 2], {"page": 2}, make_run(scheduled_for=START).key)
+    assert (run.now(), run.payload, run.state, run.key) == (
+        START + seconds(5),
+        [1, 2],
+        {"page": 2},
+        make_run(scheduled_for=START).key,
+    )
     with pytest.raises(JobCancelled):
         make_run(cancelled=True).check()
     with pytest.raises(RuntimeError, match=r"make_run\(session="):
@@ -128,7 +133,8 @@ def test_make_run_serves_perform_directly():
 
 
 def test_importing_deadpool_imports_no_test_tool_and_starts_no_thread():
-    check = "import sys, threading, deadpool; assert not {'hypothesis', 'pytest'} & set(sys.modules); assert threading.active_count() == 1"
+    check = "import sys, threading, deadpool; assert threading.active_count() == 1\n"
+    check += "assert not {'hypothesis', 'pytest'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
@@ -193,7 +199,10 @@ class Ledger(RuleBasedStateMachine):
     def each_instant_is_accounted_for_once(self):
         rows = self.sim.pool.occurrences(limit=10_000)
         instants = [
-            row.scheduled_for + n * 5 * MINUTE for row in rows if row.trigger == "schedule" for n in range(row.missed or 1)
+            row.scheduled_for + n * 5 * MINUTE
+            for row in rows
+            if row.trigger == "schedule"
+            for n in range(row.missed or 1)
         ]
         assert sorted(instants) == list(Every(5 * MINUTE).between(START, self.sim.now))
         assert sorted(row.id for row in rows if row.trigger == "submit") == self.submitted

@@ -1,0 +1,44 @@
+# Each target sets up what it needs. Only Python 3.11+ and make are required.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+# Most of the suite's time is in starting real processes, which is quicker from compiled files.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint soak bench
+
+demo: $(VENV)/core.installed
+	$(BIN)/python examples/quickstart.py
+
+test: $(VENV)/dev.installed
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: $(VENV)/dev.installed
+	$(BIN)/python -m tests.faults.soak postgres --rows 100000 --faults 200
+	$(BIN)/python -m tests.faults.soak mysql --rows 10000 --faults 32
+	$(BIN)/python -m tests.faults.soak sqlite --rows 10000 --faults 24
+
+bench: .venv-bench/bench.installed
+	.venv-bench/bin/python -m tests.benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/core.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/dev.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv-bench/bench.installed: pyproject.toml tests/benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet --editable ".[postgres,mysql,testing,web]" -r tests/benchmarks/peers.txt
+	touch $@

@@ -1,0 +1,137 @@
+"""The other libraries, each set up as its documentation advises for throughput, with durable storage."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+
+from sqlalchemy import make_url
+
+
+def dsn(url):
+    return make_url(url).set(drivername="postgresql").render_as_string(hide_password=False)
+
+
+async def pgqueuer_on(url):
+    import asyncpg
+    from pgqueuer import AsyncpgDriver, Queries
+
+    connection = await asyncpg.connect(dsn(url))
+    return connection, Queries(AsyncpgDriver(connection))
+
+
+def pgqueuer_drain(url, count, batch_size, lasts=0):
+    import uvloop
+    from pgqueuer import QueueManager
+    from pgqueuer.types import QueueExecutionMode
+
+    async def drain():
+        connection, queries = await pgqueuer_on(url)
+        await queries.install()
+        await queries.enqueue(["job"] * count, [None] * count, [0] * count)
+        await connection.execute("ANALYZE")
+        manager = QueueManager(queries)
+
+        @manager.entrypoint("job")
+        async def job(_):
+            if lasts:
+                await asyncio.sleep(lasts)
+
+        began = time.perf_counter()
+        await manager.run(batch_size=batch_size, mode=QueueExecutionMode.drain)
+        took = time.perf_counter() - began
+        assert await connection.fetchval("SELECT count(*) FROM pgqueuer_log WHERE status = 'successful'") == count
+        return count / took
+
+    return uvloop.run(drain())
+
+
+def pgqueuer_worker(url, started):
+    import uvloop
+    from pgqueuer import QueueManager
+
+    async def work():
+        _, queries = await pgqueuer_on(url)
+        await queries.install()
+        manager = QueueManager(queries)
+
+        @manager.entrypoint("job")
+        async def job(_):
+            started.send(time.monotonic())
+
+        started.send(None)
+        await manager.run()
+
+    uvloop.run(work())
+
+
+def procrastinate_drain(url, count):
+    import procrastinate
+
+    app = procrastinate.App(connector=procrastinate.PsycopgConnector(conninfo=dsn(url), max_size=10))
+
+    @app.task(name="job")
+    async def job():
+        pass
+
+    async def drain():
+        async with app.open_async():
+            await app.schema_manager.apply_schema_async()
+            await job.batch_defer_async(*[{}] * count)
+            await app.connector.execute_query_async("ANALYZE")
+            began = time.perf_counter()
+            await app.run_worker_async(concurrency=10, wait=False, install_signal_handlers=False)
+            took = time.perf_counter() - began
+            assert len(list(await app.job_manager.list_jobs_async(status="succeeded"))) == count
+            return count / took
+
+    logging.disable(logging.WARNING)
+    return asyncio.run(drain())
+
+
+def huey_drain(url, count, workers):
+    """Huey records nothing for a task that returns nothing, so its completions are counted in memory."""
+    from huey import SqliteHuey
+    from huey.signals import SIGNAL_COMPLETE
+
+    huey, done, finished = SqliteHuey(filename=make_url(url).database, fsync=True), [], threading.Event()
+    job = huey.task(name="job")(lambda: None)
+    huey.signal(SIGNAL_COMPLETE)(lambda *_: done.append(1) or (len(done) == count and finished.set()))
+    for _ in range(count):
+        job()
+    consumer = huey.create_consumer(workers=workers, periodic=False)
+    began = time.perf_counter()
+    consumer.start()
+    finished.wait()
+    took = time.perf_counter() - began
+    consumer.stop()
+    assert huey.pending_count() == 0
+    return count / took
+
+
+RUNS = Counter()
+
+
+def count_run():
+    RUNS[int(time.time())] += 1
+
+
+def apscheduler_each_second(url, jobs, warm_up, seconds):
+    """The share of the due runs that were made."""
+    from apscheduler.jobstores.sqlalchemy import SQLAlchemyJobStore
+    from apscheduler.schedulers.background import BackgroundScheduler
+
+    logging.disable()
+    scheduler = BackgroundScheduler(jobstores={"default": SQLAlchemyJobStore(url)}, timezone=UTC)
+    scheduler.start(paused=True)
+    for _ in range(jobs):
+        scheduler.add_job(
+            count_run, "interval", seconds=1, misfire_grace_time=60, start_date=datetime.now(UTC) + timedelta(seconds=1)
+        )
+    scheduler.resume()
+    first = int(time.time()) + warm_up
+    time.sleep(warm_up + seconds + 1)
+    scheduler.shutdown(wait=False)
+    return sum(RUNS[second] for second in range(first, first + seconds)) / (jobs * seconds)

@@ -1,0 +1,127 @@
+"""Database servers of the tests' own, on loopback, which they may stop and restart."""
+
+import glob
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from sqlalchemy import create_engine, make_url
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.pool import NullPool
+
+from tests.support.databases import SERVERS
+from tests.support.waiting import until
+
+PATH = os.pathsep.join([os.environ["PATH"], "/usr/sbin", *sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True)])
+PROGRAMS = {"postgres": "initdb", "mysql": "mariadb-install-db", "pgbouncer": "pgbouncer"}
+USER = "nobody" if os.geteuid() == 0 else None  # None of these servers runs as root.
+
+
+def program(name):
+    return shutil.which(name, path=PATH)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Server:
+    def __init__(self, command, url, folder, ending):
+        self.command, self.url, self.folder, self.ending = command, url, folder, ending
+
+    def start(self):
+        with open(self.folder / "log", "a") as log:
+            self.process = subprocess.Popen(self.command, stdout=log, stderr=log, user=USER, cwd=self.folder)
+        until(self.answers, pause=0.1)
+
+    def stop(self):
+        """Without warning: what was not committed is lost."""
+        self.process.send_signal(self.ending)
+        self.process.wait()
+
+    def answers(self):
+        assert self.process.poll() is None, (self.folder / "log").read_text()
+        return answers(self.url)
+
+
+def execute(url, statement):
+    with create_engine(url, isolation_level="AUTOCOMMIT", poolclass=NullPool).connect() as connection:
+        connection.exec_driver_sql(statement)
+
+
+def answers(url):
+    try:
+        execute(url, "SELECT 1")
+    except DBAPIError:
+        return False
+    return True
+
+
+def set_up(*command, folder):
+    subprocess.run(command, check=True, capture_output=True, user=USER, cwd=folder)
+
+
+def postgres(folder, port):
+    set_up(program("initdb"), "-D", folder / "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "-N", folder=folder)
+    # Only processes are killed here, never the machine, so nothing depends on fsync.
+    options = ["-D", folder / "data", "-p", str(port), "-h", "127.0.0.1", "-k", folder, "-c", "fsync=off"]
+    url = f"postgresql+psycopg://postgres@127.0.0.1:{port}/postgres"
+    return Server([Path(program("initdb")).resolve().with_name("postgres"), *options], url, folder, signal.SIGQUIT)
+
+
+def mysql(folder, port):
+    common = ["--no-defaults", f"--datadir={folder}/data", "--innodb-log-file-size=16M"]
+    set_up(program("mariadb-install-db"), *common, "--auth-root-authentication-method=normal", folder=folder)
+    options = [
+        f"--port={port}",
+        "--bind-address=127.0.0.1",
+        f"--socket={folder}/socket",
+        "--innodb-flush-log-at-trx-commit=2",
+    ]
+    url = f"mysql+pymysql://root@127.0.0.1:{port}/mysql"
+    return Server([program("mariadbd"), *common, *options], url, folder, signal.SIGKILL)
+
+
+def pgbouncer(folder, port, behind):
+    behind = make_url(behind)
+    (folder / "pgbouncer.ini").write_text(
+        f"[databases]\n{behind.database} = host=127.0.0.1 port={behind.port} user={behind.username}\n"
+        f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+        "auth_type = any\npool_mode = transaction\ndefault_pool_size = 5\n"
+    )
+    url = behind.set(port=port).render_as_string()
+    return Server([program("pgbouncer"), folder / "pgbouncer.ini"], url, folder, signal.SIGKILL)
+
+
+@contextmanager
+def running(kind, **options):
+    with tempfile.TemporaryDirectory(prefix="deadpool-") as folder:
+        if USER:
+            shutil.chown(folder, USER)
+        server = globals()[kind](Path(folder), free_port(), **options)
+        server.start()
+        try:
+            yield server
+        finally:
+            server.stop()
+
+
+def main():
+    """Run a command with both test variables set: to the usual local server if it answers, else to a new one."""
+    usual = {"postgres": "postgresql+psycopg://postgres@127.0.0.1/postgres", "mysql": "mysql+pymysql://root@127.0.0.1/"}
+    with ExitStack() as stack:
+        for kind, variable in SERVERS.items():
+            if not os.environ.get(variable):
+                os.environ[variable] = usual[kind] if answers(usual[kind]) else stack.enter_context(running(kind)).url
+        return subprocess.run(sys.argv[1:]).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())

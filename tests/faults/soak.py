@@ -1,0 +1,153 @@
+"""Three workers, a steady supply of rows, and a seeded series of faults. `make soak` runs the long form."""
+
+import argparse
+import itertools
+import random
+import signal
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack
+
+from sqlalchemy import create_engine, func, insert, select
+
+from deadpool import Deadpool
+from tests.faults import servers
+from tests.faults.proxy import Proxy
+from tests.support import jobs
+from tests.support.app import Base, Effect, Message, Task, add, effects, states
+from tests.support.databases import fresh_database
+from tests.support.processes import Processes
+from tests.support.waiting import seconds, until
+
+LEASE = 2
+JOBS = "Soaked(), SoakedBatches(), Tick().using(recoveries=1000, timeout=seconds(10), failure=Soaked.failure)"
+
+
+class Soak:
+    def __init__(self, url, folder, server=None, seed=0, prelude=""):
+        self.url, self.folder, self.server, self.prelude = url, folder, server, prelude
+        self.random, self.faults, self.fed = random.Random(seed), Counter(), 0
+        self.engine = create_engine(url, pool_pre_ping=True, **({} if server else {"connect_args": {"timeout": 60}}))
+
+    def __enter__(self):
+        Base.metadata.create_all(self.engine)
+        self.stack = ExitStack()
+        self.stack.callback(self.engine.dispose)
+        self.proxy = self.server and self.stack.enter_context(Proxy(self.url))
+        self.processes = self.stack.enter_context(Processes(self.url, self.folder))
+        self.workers = [self.start(place) for place in range(3)]
+        for worker in self.workers:
+            self.processes.wait_until_up(worker)
+        return self
+
+    def __exit__(self, *_):
+        self.stack.close()
+
+    def start(self, place):
+        url = self.proxy.url if self.proxy and place == 0 else self.url
+        prelude = self.prelude + ("\nskew_clock(180)" if place == 1 else "")
+        return self.processes.start(
+            JOBS, url=url, prelude=prelude, lease=LEASE, shutdown_timeout=1, threads=6, poll=0.2
+        )
+
+    def run(self, rows, faults):
+        """Every kind of fault comes up in each round, in a seeded order, and each while fresh rows are being worked."""
+        kinds = [self.kill, self.terminate, self.freeze]
+        kinds += [self.restart, self.cut, self.hang, self.lose_statement, self.lose_reply] if self.server else []
+        rounds = (self.random.sample(kinds, len(kinds)) for _ in itertools.count())
+        for number, fault in zip(range(1, faults + 1), itertools.chain.from_iterable(rounds), strict=False):
+            self.feed(rows * number // faults - self.fed)
+            fault()
+            self.faults[fault.__name__] += 1
+
+    def feed(self, count):
+        before, self.fed = self.effects_so_far(), self.fed + count
+        add(self.engine, Task, count // 4)
+        with self.engine.begin() as connection:
+            connection.execute(
+                insert(Message), [{"account": self.random.randrange(20)} for _ in range(count - count // 4)]
+            )
+        until(lambda: self.effects_so_far() > before + count // 10)
+
+    def effects_so_far(self):
+        with self.engine.connect() as connection:
+            return connection.scalar(select(func.max(Effect.id))) or 0
+
+    def replace(self, ending):
+        place = self.random.randrange(3)
+        victim = self.workers[place]
+        victim.send_signal(ending)
+        assert victim.wait(60) == (0 if ending == signal.SIGTERM else -ending), victim.log.read_text()
+        self.workers[place] = self.processes.wait_until_up(self.start(place))
+
+    def kill(self):
+        self.replace(signal.SIGKILL)
+
+    def terminate(self):
+        self.replace(signal.SIGTERM)
+
+    def freeze(self):
+        victim = self.random.choice(self.workers)
+        victim.send_signal(signal.SIGSTOP)
+        time.sleep(2 * LEASE)
+        victim.send_signal(signal.SIGCONT)
+
+    def restart(self):
+        self.server.stop()
+        self.server.start()
+
+    def cut(self):
+        self.proxy.cut()
+
+    def hang(self):
+        self.proxy.hang()
+
+    def lose_statement(self):
+        self.proxy.break_at(lambda step: step[1].startswith("UPDATE"), lose_reply=False)
+        self.proxy.sprung.wait(2)
+
+    def lose_reply(self):
+        self.proxy.break_at(lambda step: step[0].startswith("UPDATE") and step[1] == "COMMIT", lose_reply=True)
+        self.proxy.sprung.wait(2)
+
+    def doubled(self):
+        return [what for what, count in Counter(effects(self.engine)).items() if count > 1]
+
+    def check(self):
+        until(lambda: {*states(self.engine, Task), *states(self.engine, Message)} <= {"done", "failed"}, 600, pause=0.5)
+        assert states(self.engine, Task) + states(self.engine, Message) == {"done": self.fed}, "a row failed"
+        assert self.doubled() == [], "an effect was doubled"
+        assert sum(not what.startswith("Tick") for what in effects(self.engine)) == self.fed, "an effect was lost"
+        pool = Deadpool(self.engine, [jobs.Tick()])
+        until(lambda: pool.status()[0].workers == 3 and pool.health().ok)  # They recovered unaided.
+        self.processes.stop(*self.workers)
+        ledger = sorted(pool.occurrences(limit=10**6), key=lambda row: row.scheduled_for)
+        for earlier, later in itertools.pairwise(ledger):
+            assert later.scheduled_for - (earlier.missed_until or earlier.scheduled_for) == seconds(0.25)
+        ticks = sum(what.startswith("Tick") for what in effects(self.engine))
+        assert ticks == sum(row.state == "done" for row in ledger) > 0
+        pool.stop()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=["postgres", "mysql", "sqlite"])
+    for name, default in (("--rows", 100_000), ("--faults", 200), ("--seed", 0)):
+        parser.add_argument(name, type=int, default=default)
+    parser.add_argument("--without-guard", action="store_true", help="sabotage the workers, to see the soak fail")
+    given, began = parser.parse_args(), time.monotonic()
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        server = None if given.kind == "sqlite" else stack.enter_context(servers.running(given.kind))
+        url = stack.enter_context(fresh_database(given.kind, folder, server and server.url))
+        soak = stack.enter_context(Soak(url, folder, server, given.seed, "remove_guard()" * given.without_guard))
+        soak.run(given.rows, given.faults)
+        soak.check()
+    print(
+        f"{given.kind}: {soak.fed:,} rows exactly once in {time.monotonic() - began:.0f} s, through {dict(soak.faults)}"
+    )
+
+
+if __name__ == "__main__":
+    main()

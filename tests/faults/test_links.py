@@ -1,0 +1,179 @@
+"""Connections that drop, hang or lead somewhere else."""
+
+import threading
+from collections import Counter
+
+import pytest
+from sqlalchemy import create_engine, make_url
+
+from deadpool import AtMost, IntentJob, Job
+from tests.faults.proxy import Proxy
+from tests.faults.servers import execute
+from tests.support.app import Effect, Task, add, effects, rows, states
+from tests.support.waiting import PATIENCE, reaches, seconds, until
+
+pytestmark = pytest.mark.parametrize("kind", ["postgres", "mysql"], indirect=True)
+
+
+class Work(IntentJob[Task]):
+    """Rows whose note is "write" leave an effect; the others have their outcome written in a group."""
+
+    recoveries = 20
+
+    def __init__(self):
+        self.calls = Counter()
+
+    def perform(self, task, run):
+        self.calls[task.id] += 1
+        if task.note == "write":
+            run.session.add(Effect(what=str(task.id)))
+
+
+def all_done(engine):
+    until(lambda: set(states(engine, Task)) == {"done"})
+    written = [str(row.id) for row in rows(engine, Task) if row.note == "write"]
+    assert sorted(filter(str.isdigit, effects(engine))) == sorted(written)
+
+
+@pytest.fixture
+def proxy(url):
+    with Proxy(url) as proxy:
+        yield proxy
+
+
+@pytest.mark.parametrize("lose_reply", [False, True], ids=["statement lost", "reply lost"])
+def test_a_connection_dropped_at_each_statement_of_claim_and_finish(make_pool, engine, proxy, lose_reply):
+    def two_rows():
+        for note in ("write", None):
+            add(engine, Task, note=note)
+            all_done(engine)
+
+    with make_pool(job := Work().using(concurrency=AtMost(5)), database=proxy.url, lease=seconds(1.5)):
+        two_rows()
+        proxy.seen.clear()
+        two_rows()
+        steps = [step for step in proxy.seen if not any(word in str(step) for word in ("workers", "deadpool_jobs"))]
+        assert sum(now.startswith("COMMIT") for _, now in steps) and len(steps) >= 8
+        assert sum(now.startswith("UPDATE tasks") for _, now in steps) >= 3, "the claim, and both ways to finish"
+        for step in steps:
+            proxy.break_at(step.__eq__, lose_reply=lose_reply)
+            two_rows()
+            # A poll need not fall within these two rows' time. Every statement of a transaction does.
+            assert proxy.sprung.is_set() or (not step[0] and step[1].startswith("SELECT")), step
+            proxy.trap = None
+    assert {job.calls[row.id] for row in rows(engine, Task) if row.note is None} == {1}, "its write alone is repeated"
+
+
+@pytest.mark.parametrize("note", ["write", None])
+def test_a_completion_whose_reply_is_lost_counts_once(make_pool, engine, proxy, note):
+    class Unlucky(Work):
+        def perform(self, task, run):
+            super().perform(task, run)
+            proxy.break_at(lambda step: step[0].startswith("UPDATE tasks") and step[1] == "COMMIT", lose_reply=True)
+
+    heard = []
+    add(engine, Task, note=note)
+    make_pool(job := Unlucky(), database=proxy.url, on_event=heard.append).drain()
+    all_done(engine)
+    assert proxy.sprung.is_set() and (job.calls, [event.state for event in heard]) == ({1: 1}, ["done"])
+
+
+def test_on_a_link_that_hangs_the_job_is_stopped_in_time_and_the_worker_reconnects(make_pool, engine, proxy):
+    class Patient(Job):
+        def perform(self, run):
+            if run.attempt == 1:
+                proxy.hang()
+                try:
+                    run.sleep(PATIENCE)
+                finally:
+                    ended.append((run.cancelled, run.now() - run.started_at))
+
+    ended = []
+    direct = make_pool(Patient())
+    id = direct.submit(Patient)
+    with make_pool(Patient(), database=proxy.url, lease=seconds(2)):
+        assert reaches(direct, Patient, id, "done").attempt == 2
+    assert ended[0][0] and ended[0][1] < seconds(PATIENCE)
+
+
+def test_a_worker_that_hangs_inside_a_claim_does_not_keep_the_limits_lock(make_pool, engine, proxy):
+    frozen, thaw = threading.Event(), threading.Event()
+
+    class Freezing(Work):
+        def eligible(self):  # Called with the limit's row locked.
+            frozen.set()
+            proxy.hang()
+            thaw.wait(PATIENCE)
+            return super().eligible()
+
+    limited = {"name": "Work", "concurrency": AtMost(1)}
+    add(engine, Task, note="write")
+    with make_pool(Freezing().using(**limited), database=proxy.url, lease=seconds(2)) as stuck:
+        stuck._database.sever_stuck = lambda: None  # A frozen process has no watchdog either.
+        assert frozen.wait(PATIENCE)
+        with make_pool(Work().using(**limited)):
+            all_done(engine)
+        proxy.cut(), thaw.set()
+
+
+def test_work_that_is_running_outlives_a_database_restart(make_pool, url, engine, server):
+    started, restarted = threading.Event(), threading.Event()
+
+    class Across(Work):
+        def perform(self, task, run):
+            started.set()
+            assert restarted.wait(PATIENCE)
+            super().perform(task, run)
+
+    add(engine, Task, note="write"), add(engine, Task)
+    with make_pool(job := Across()) as pool:
+        assert started.wait(PATIENCE)
+        server.stop()
+        assert "unreachable" in pool.health().problems[-1]
+        server.start()
+        engine.dispose(), restarted.set()
+        add(engine, Task, note="write")
+        all_done(engine)
+        until(lambda: pool.health().ok)
+    assert set(job.calls.values()) == {1}
+
+
+def test_the_loop_survives_a_primary_turned_read_only(make_pool, url, engine, server, proxy, kind, caplog):
+    def set_read_only(on):
+        on_postgres = f"ALTER DATABASE {make_url(url).database} SET default_transaction_read_only = {on}"
+        execute(server.url, on_postgres if kind == "postgres" else f"SET GLOBAL tx_read_only = {on}")
+
+    with make_pool(Work(), database=proxy.url), engine.connect() as writable:
+        set_read_only(True)
+        try:
+            proxy.cut()
+            writable.execute(Task.__table__.insert(), {"note": "write"}), writable.commit()
+            until(lambda: "read-only" in caplog.text.lower().replace("read only", "read-only"))
+        finally:
+            set_read_only(False)
+        all_done(engine)
+
+
+def test_an_exhausted_connection_pool_delays_jobs_but_loses_no_lease(make_pool, url, engine):
+    tight = create_engine(url, pool_size=1, max_overflow=0)
+    add(engine, Task, 5, note="write"), add(engine, Task, 5)
+    with tight.connect() as taken, make_pool(Work(), database=tight, lease=seconds(2)):
+        with taken:
+            until(lambda: states(engine, Task)["done"] >= 5)
+            leases = {row.job_lease_until for row in rows(engine, Task)} - {None}
+            until(lambda: not leases & {row.job_lease_until for row in rows(engine, Task)})
+        all_done(engine)
+    tight.dispose()
+    assert {row.job_attempts for row in rows(engine, Task)} == {1}
+
+
+def test_pgbouncer_in_transaction_mode(make_pool, processes, url, engine, start_server, kind):
+    if kind != "postgres":
+        pytest.skip("PgBouncer is for PostgreSQL")
+    bouncer = start_server("pgbouncer", behind=url)
+    workers = processes.start_many(2, "Record().using(concurrency=AtMost(6)), Tick()", url=bouncer.url)
+    add(engine, Task, 300, note="write")
+    all_done(engine)
+    until(lambda: processes.journal("end"))
+    processes.stop(*workers)
+    assert not any("ERROR" in worker.log.read_text() for worker in workers)

@@ -1,0 +1,162 @@
+"""The mixin in applications' models, and in their migrations."""
+
+import subprocess
+import sys
+from datetime import datetime
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
+from flask import Flask
+from flask_sqlalchemy import SQLAlchemy
+from sqlalchemy import Index, MetaData, String, create_engine, inspect, text
+from sqlalchemy.orm import DeclarativeBase, Mapped, MappedAsDataclass, Session, mapped_column
+
+from deadpool import Intent, IntentJob, PolicyError
+from deadpool.alembic import adopt, include_name
+from tests.support.app import Base, Message, rows, states
+from tests.test_pool import Report
+
+ENV = """
+from alembic import context
+from sqlalchemy import create_engine
+from deadpool.alembic import include_name
+from tests.support.app import Base
+from tests.test_pool import Report
+
+with create_engine({url!r}).connect() as connection:
+    context.configure(connection, target_metadata=Base.metadata, include_name=include_name)
+    with context.begin_transaction():
+        context.run_migrations()
+"""
+
+
+def noting(model):
+    class Noting(IntentJob[model]):
+        def perform(self, row, run):
+            row.note = "ran"
+
+    return Noting()
+
+
+def test_autogenerate_gives_a_migration_that_runs_and_then_an_empty_diff(url, tmp_path, make_pool, request):
+    def alembic(*arguments):
+        command = [sys.executable, "-m", "alembic", "-c", tmp_path / "alembic.ini", *arguments]
+        done = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    alembic("init", tmp_path / "migrations")
+    (tmp_path / "migrations/env.py").write_text(ENV.format(url=url))
+    alembic("revision", "--autogenerate")
+    (migration,) = (tmp_path / "migrations/versions").glob("*.py")
+    assert "deadpool" not in migration.read_text(), "a migration must outlive our internals"
+    alembic("upgrade", "head")
+    engine = create_engine(url)
+    with engine.begin() as connection:
+        connection.execute(text("INSERT INTO messages (account) VALUES (1)"))
+    make_pool(noting(Message)).drain()
+    assert states(engine, Message) == {"done": 1}
+    alembic("check")
+    engine.dispose()
+
+
+@pytest.mark.parametrize(("existing", "history"), [("done", "old"), ("pending", "ran")])
+def test_adopt_adds_the_columns_to_a_table_with_history(engine, make_pool, caplog, existing, history):
+    Message.__table__.drop(engine)
+    with engine.begin() as connection:
+        connection.execute(
+            text("CREATE TABLE messages (id integer not null primary key, account integer, note varchar(100))")
+        )
+        connection.execute(text("INSERT INTO messages VALUES (1, 7, 'old'), (2, 8, 'old')"))
+        adopt(Operations(MigrationContext.configure(connection)), "messages", existing=existing, tenant="account")
+        connection.execute(text("INSERT INTO messages (id, note) VALUES (3, 'new')"))
+    make_pool(noting(Message)).drain()
+    assert [(row.job_state, row.note) for row in rows(engine, Message)] == [("done", history)] * 2 + [("done", "ran")]
+    with engine.connect() as connection:
+        context = MigrationContext.configure(connection, opts={"include_name": include_name})
+        assert compare_metadata(context, Base.metadata) == [] and "no index" not in caplog.text
+
+
+def test_adopt_must_be_told_what_the_rows_are():
+    with pytest.raises(ValueError, match='"done"'):
+        adopt(None, "messages", existing="finished")
+
+
+def works(model, engine, make_pool):
+    model.metadata.create_all(engine)
+    with Session(engine) as session, session.begin():
+        session.add(model(note="new"))
+    make_pool(noting(model)).drain()
+    (row,) = rows(engine, model)
+    assert (row.job_state, row.note) == ("done", "ran") and isinstance(row.job_finished_at, datetime)
+    return {index["name"] for index in inspect(engine).get_indexes(model.__tablename__, model.__table__.schema)}
+
+
+def test_the_mixin_works_with_a_dataclass_base_and_the_applications_own_arguments(engine, make_pool):
+    class Dataclasses(MappedAsDataclass, DeclarativeBase):
+        metadata = MetaData(naming_convention={"ix": "index_%(column_0_label)s"})
+
+    class Letter(Intent, Dataclasses):
+        __tablename__ = "letters_with_a_name_so_long_that_index_names_must_be_shortened"
+        __tenant__ = "note"
+        __table_args__ = (Index("their_own", "note"),)
+        __mapper_args__ = {"eager_defaults": True}
+        id: Mapped[int] = mapped_column(primary_key=True, init=False)
+        note: Mapped[str] = mapped_column(String(20))
+
+    indexes = works(Letter, engine, make_pool)
+    assert len(indexes) == 4 and "their_own" in indexes
+
+
+@pytest.mark.parametrize("kind", ["postgres", "mysql"], indirect=True)
+def test_the_mixin_works_in_a_named_schema(engine, make_pool):
+    class Elsewhere(DeclarativeBase):
+        pass
+
+    class Letter(Intent, Elsewhere):
+        __tablename__ = "letters"
+        __tenant__ = "note"
+        __table_args__ = {"schema": f"{engine.url.database}_mail"}
+        id: Mapped[int] = mapped_column(primary_key=True)
+        note: Mapped[str] = mapped_column(String(20))
+
+    with engine.begin() as connection:
+        connection.execute(text(f"CREATE SCHEMA {Letter.__table__.schema}"))
+    try:
+        assert len(works(Letter, engine, make_pool)) == 3
+    finally:
+        Letter.__table__.drop(engine)
+        with engine.begin() as connection:
+            connection.execute(text(f"DROP SCHEMA {Letter.__table__.schema}"))
+
+
+def test_the_mixin_and_submit_work_with_flask_sqlalchemy(url, make_pool):
+    app = Flask(__name__)
+    app.config["SQLALCHEMY_DATABASE_URI"] = url
+    db = SQLAlchemy(app)
+
+    class Letter(Intent, db.Model):
+        id: Mapped[int] = mapped_column(primary_key=True)
+        note: Mapped[str] = mapped_column(String(20))
+
+    with app.app_context():
+        assert len(works(Letter, db.engine, make_pool)) == 2
+        pool = make_pool(Report(), database=db.engine)
+        id = pool.submit(Report, session=db.session)
+        db.session.commit()
+        assert pool.get(Report, id).state == "pending"
+        db.engine.dispose()
+
+
+def test_a_tenant_that_names_no_column_is_refused():
+    class Scratch(DeclarativeBase):
+        pass
+
+    with pytest.raises(PolicyError, match=r"__tenant__ is 'acount'; use the name of a column: id, account"):
+
+        class Letter(Intent, Scratch):
+            __tablename__ = "letters"
+            __tenant__ = "acount"
+            id: Mapped[int] = mapped_column(primary_key=True)
+            account: Mapped[int]
