@@ -38,6 +38,8 @@ class Loop:
         self.claimer = Claimer(setting, holdings, lanes)
         self._recovery = Recovery(setting, holdings, lanes)
         self.bell = threading.Event()
+        self.errors: dict[str, Exception] = {}
+        """By table, for those that the last survey could not read."""
         self._survey_at = -math.inf
         self._first_expiry: datetime | None = None
         self.drains = Drains(setting, holdings, self._ring)
@@ -46,6 +48,7 @@ class Loop:
     def step(self) -> float:
         """Do what is due. Returns the seconds until more is known to be, apart from the next poll."""
         self._wake_timers()
+        database = self._setting.database
         survey_at = min(self._survey_at, self._recovery.second_look())
         try:
             if self.drains.need_survey() or self._clock.monotonic() >= survey_at:
@@ -58,7 +61,8 @@ class Loop:
         except Exception:
             self.drains.doubt()
             raise
-        if self.claimer.contention:
+        errors = self.errors.values()
+        if self.claimer.contention or any(map(database.is_outage, errors)) or any(map(database.is_contention, errors)):
             self.drains.doubt()
         wait = self._until_known_work()
         if wait > 0 and self._recovery.second_look() == math.inf:
@@ -90,9 +94,9 @@ class Loop:
         self.claimer.contention = None
         findings = self._survey.take()
         self.planner.refresh(findings.plans)
+        self.errors = {queue.table.name: error for queue, error in findings.errors.items()}
         for queue, error in findings.errors.items():
             self._setting.reporter.trouble(f"reading {queue.table.name}", error)
-            self.claimer.errors[queue.table.name] = error
         if findings.cancels:
             self._keeper.look_now()
         self._wake_due(findings)

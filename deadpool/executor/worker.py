@@ -52,7 +52,12 @@ class Worker:
             found.append(f"the loop has made no good pass for {stalled:.0f} s")
         for attempt in list(self.holdings.abandoned)[:20]:
             found.append(f"{attempt.claims[0].job} {attempt.claims[0].key!r} was abandoned and is still running")
-        for what, errors in (("planning", self.loop.planner.errors), ("claiming from", self.loop.claimer.errors)):
+        loop = self.loop
+        for what, errors in {
+            "planning": loop.planner.errors,
+            "reading": loop.errors,
+            "claiming from": loop.claimer.errors,
+        }.items():
             found += [
                 f"{what} {name} fails: {summarize(error).splitlines()[0]}" for name, error in errors.copy().items()
             ]

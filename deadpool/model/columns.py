@@ -12,6 +12,8 @@ from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import TypeEngine
 
 MYSQL = ("mysql", "mariadb")
+# Times compare as text on SQLite, so this has the six decimals that SQLAlchemy writes.
+SQLITE_FORMAT = "%Y-%m-%d %H:%M:%f000"
 
 
 class _Instant(TypeDecorator[datetime]):
@@ -88,6 +90,5 @@ class DatabaseNow(FunctionElement[datetime]):
 @compiles(DatabaseNow)
 def _now(element: DatabaseNow, compiler: SQLCompiler, **options: Any) -> str:
     if compiler.dialect.name == "sqlite":
-        # Times compare as text there, so this has the six decimals that SQLAlchemy writes.
-        return "(strftime('%Y-%m-%d %H:%M:%f000', 'now'))"
+        return f"(strftime('{SQLITE_FORMAT}', 'now'))"
     return "(utc_timestamp(6))" if compiler.dialect.name in MYSQL else "statement_timestamp()"

@@ -6,7 +6,6 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, ScalarSelect, bindparam, select
-from sqlalchemy.exc import DBAPIError
 
 from deadpool.model.columns import DatabaseNow
 from deadpool.model.intent import CANCELLED, PENDING
@@ -14,6 +13,7 @@ from deadpool.store.database import Database, Link, Query
 from deadpool.store.plans import PLAN_COLUMNS, Plan
 from deadpool.store.queue import Queue, in_state, is_held
 from deadpool.store.tables import jobs, ledger
+from deadpool.store.tidying import Tidier
 
 
 class Backlog(NamedTuple):
@@ -31,7 +31,7 @@ class Findings:
     first_expiry: dict[Queue, datetime | None] = field(default_factory=dict)
     cancels: bool = False
     """Whether any running row has been cancelled."""
-    errors: dict[Queue, DBAPIError] = field(default_factory=dict)
+    errors: dict[Queue, Exception] = field(default_factory=dict)
 
 
 class Survey:
@@ -41,13 +41,17 @@ class Survey:
         self._database, self._queues = database, queues
         self._jobs = select(*PLAN_COLUMNS, *_backlog(ledger.c, ledger.c.job == jobs.c.name))
         self._all = _of_queues(queues)
+        as_text = [queue for queue in queues if queue.model and database.dialect.one_writer]
+        self._tidiers = {
+            each: Tidier(database, each) for each in as_text if each.table.dialect_options["sqlite"]["with_rowid"]
+        }
 
     def take(self) -> Findings:
         findings = Findings()
         self._database.read(lambda link: self._read_jobs(link, findings))
         try:
-            self._database.read(lambda link: self._read_queues(link, self._all, self._queues, findings))
-        except DBAPIError:
+            self._read_queues(self._all, self._queues, findings)
+        except Exception:
             self._read_each_queue(findings)
         return findings
 
@@ -55,8 +59,8 @@ class Survey:
         """One table that has been dropped or altered must not stop the jobs of the others."""
         for queue in self._queues:
             try:
-                self._database.read(lambda link: self._read_queues(link, _of_queues([queue]), [queue], findings))  # noqa: B023
-            except DBAPIError as error:
+                self._read_queues(_of_queues([queue]), [queue], findings)
+            except Exception as error:
                 findings.errors[queue] = error
 
     def _read_jobs(self, link: Link, findings: Findings) -> None:
@@ -64,14 +68,16 @@ class Survey:
             findings.plans[row[0]] = Plan(*row[:-2])
             findings.backlogs[row[0]] = Backlog(*row[-2:])
 
-    def _read_queues(self, link: Link, statement: Query, queues: Sequence[Queue], findings: Findings) -> None:
+    def _read_queues(self, statement: Query, queues: Sequence[Queue], findings: Findings) -> None:
         values: list[Any] = []
 
-        def ask() -> Any:
+        def ask(link: Link) -> Any:
             values[:] = link.execute(statement, {"dp_now": link.clock.now()}).one()
             return values.pop(0)
 
-        link.clock.read(ask)
+        for queue in self._tidiers.keys() & queues:
+            self._tidiers[queue].tidy()
+        self._database.read(lambda link: link.clock.read(lambda: ask(link)))
         for queue in queues:
             findings.first_expiry[queue] = values.pop(0)
             findings.cancels |= values.pop(0) is not None

@@ -1,0 +1,39 @@
+"""SQLite compares times as text, so a due time that plain SQL has spelt another way is rewritten in ours."""
+
+from sqlalchemy import Integer, String, bindparam, cast, func, literal_column, or_, select
+
+from deadpool.model.columns import SQLITE_FORMAT, DatabaseNow
+from deadpool.model.intent import FAILED
+from deadpool.store.database import Database, Link
+from deadpool.store.queue import Queue
+
+_ROWID = literal_column("rowid", Integer)
+
+
+class Tidier:
+    """Looks at each row of one table once, as it arrives."""
+
+    def __init__(self, database: Database, queue: Queue) -> None:
+        self._database, self._queue = database, queue
+        self._due = cast(queue.c.job_due_at, String)
+        odd = or_(func.length(self._due) != 26, func.substr(self._due, 11, 1) != " ")
+        self._new_and_odd = (bindparam("dp_seen") < _ROWID, odd)
+        last = select(func.max(_ROWID)).select_from(queue.table).scalar_subquery()
+        self._look = select(last, select(queue.key).where(*self._new_and_odd).exists())
+        self._seen = 0
+
+    def tidy(self) -> None:
+        last, any_odd = self._database.read(lambda link: link.execute(self._look, {"dp_seen": self._seen}).one())
+        if any_odd:
+            self._database.write(self._rewrite)
+        self._seen = last or 0
+
+    def _rewrite(self, link: Link) -> None:
+        due_at, rows = self._queue.c.job_due_at, self._queue.change().where(*self._new_and_odd)
+        ours = func.strftime(SQLITE_FORMAT, func.upper(func.trim(due_at)))
+        # A bare number could be seconds, milliseconds or days.
+        unreadable = or_(ours.is_(None), func.typeof(due_at) != "text")
+        why = "job_due_at is " + func.quote(due_at, type_=String) + "; write a time such as '2030-01-31 07:00:00Z'"
+        failing = rows.where(unreadable).values(job_state=FAILED, job_error=why)
+        link.execute(failing.values(job_due_at=DatabaseNow(), job_finished_at=DatabaseNow()), {"dp_seen": self._seen})
+        link.execute(self._queue.update().where(*self._new_and_odd).values(job_due_at=ours), {"dp_seen": self._seen})

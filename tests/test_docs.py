@@ -1,0 +1,55 @@
+"""The manual's code runs, and what it names exists."""
+
+import importlib
+import inspect
+import re
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+import deadpool
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = (ROOT / "docs/reference.md").read_text()
+RUN_ITS_TESTS = "\n[test() for name, test in list(globals().items()) if name.startswith('test_')]\n"
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+
+
+@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path):
+    (tmp_path / "page.py").write_text(code_of(page) + RUN_ITS_TESTS)
+    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_each_guarantee_names_a_test_that_exists():
+    suite = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    named = re.findall(r"`(test_\w+)`", (ROOT / "docs/guarantees.md").read_text())
+    assert named and [name for name in named if f"def {name}(" not in suite] == []
+
+
+@pytest.mark.parametrize("module", ["deadpool", "deadpool.testing", "deadpool.alembic", "deadpool.web"])
+def test_exactly_the_documented_names_are_exported_each_with_a_docstring(module):
+    section, module = REFERENCE.split(f"## `{module}`\n")[1].split("\n## ")[0], importlib.import_module(module)
+    assert set(re.findall(r"`(\w+)`", section)) == set(module.__all__)
+    assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
+
+
+def test_the_reference_lists_the_pools_calls_and_the_records_fields():
+    calls = [name for name, _ in inspect.getmembers(deadpool.Deadpool) if not name.startswith("_")]
+    assert [name for name in calls if f"`{name}(" not in REFERENCE] == []
+    for record in (deadpool.Occurrence, deadpool.JobStatus, deadpool.Health, deadpool.Event):
+        assert f"| `{record.__name__}` | " + ", ".join(f"`{each.name}`" for each in fields(record)) + " |" in REFERENCE

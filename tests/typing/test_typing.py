@@ -1,0 +1,32 @@
+"""Strict type checkers accept a right application and refuse wrong signatures."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+APPLICATION = Path(__file__).with_name("application.py")
+REFUSED = {number for number, line in enumerate(APPLICATION.read_text().splitlines(), 1) if line.endswith("# refused")}
+
+
+def lines_with_errors(folder, *command):
+    shutil.copy(APPLICATION, folder)
+    done = subprocess.run(
+        [sys.executable, "-m", *command, APPLICATION.name], cwd=folder, capture_output=True, text=True
+    )
+    print(done.stdout, done.stderr)
+    return {int(number) for number in re.findall(r"application\.py:(\d+)\S* (?:- )?error", done.stdout)}
+
+
+def test_mypy(tmp_path):
+    assert lines_with_errors(tmp_path, "mypy", "--strict") == REFUSED
+
+
+@pytest.mark.skipif(not shutil.which("node"), reason="pyright needs Node.js")
+def test_pyright(tmp_path):
+    (tmp_path / "pyrightconfig.json").write_text(json.dumps({"typeCheckingMode": "strict"}))
+    assert lines_with_errors(tmp_path, "pyright", "--pythonpath", sys.executable) == REFUSED
