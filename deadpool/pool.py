@@ -177,7 +177,7 @@ class Deadpool:
     def resume(self, job: JobRef) -> None:
         """Undo `pause`."""
         spec = self._spec(job)
-        self._change(spec, steering.set_paused, spec.name, False)
+        self._change(spec, steering.resume, spec)
 
     def status(self) -> list[JobStatus]:
         """How each job stands."""

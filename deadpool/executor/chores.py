@@ -39,7 +39,9 @@ class Sweeper:
         in_ledger: dict[timedelta, list[Spec]] = defaultdict(list)
         for name, spec in setting.specs.items():
             if spec.keep is not None and spec.model:
-                self._chores[f"{name}'s rows"] = functools.partial(retention.prune_intents, database, spec, spec.keep)
+                self._chores[f"{name}'s rows"] = functools.partial(
+                    retention.prune_intents, database, spec, spec.keep, set()
+                )
             elif spec.keep is not None:
                 in_ledger[spec.keep].append(spec)
         for keep, jobs in in_ledger.items():

@@ -111,7 +111,8 @@ class Claimer:
         yielded = bool(haul.calls) or placed
         more = turns.note(wants, yielded) if turns else wants[0].more and yielded
         lane.due, lane.blocked = lane.due or more, any(want.blocked for want in wants) or (more and lane.blocked)
-        lane.wake_by(turns.first_free_at() if turns else wants[0].free_at)
+        for at in (*(want.free_at for want in wants), turns.first_free_at() if turns else None):
+            lane.wake_by(at)
 
     def _claim(self, lane: Lane, wants: list[Want], rows: int, calls: int) -> claims.Haul:
         setting, holdings = self._setting, self._holdings

@@ -28,6 +28,8 @@ class Execution(Verdicts):
         self._settled: list[Outcome] = []
         """Rows that do not reach `perform`."""
         self._claims = control.claims
+        self._errors: dict[Claim, BaseException] = {}
+        """Rows that have raised on their own account, with the session's work kept."""
         self._committing = self._reusable = False
 
     def execute(self) -> Ending:
@@ -41,22 +43,23 @@ class Execution(Verdicts):
         finally:
             self._let_go()
 
-    def perform(self, claims: list[Claim], run: Run) -> dict[int, Exception]:
-        """Call the job. Returns the errors of rows that failed alone, by position."""
+    def perform(self, claims: list[Claim], run: Run) -> dict[Claim, Exception]:
+        """Call the job. Returns the errors of rows that failed alone."""
         if not self.spec.batched:
             self.ask("perform", claims[0], run)
             return {}
         batch = Batch(run.job, [each.row for each in claims], [(each.key, each.scheduled_for) for each in claims])
         self.call(self.spec.job.perform_batch, batch, run)
-        return batch._failures
+        return {claims[position]: error for position, error in batch._failures.items()}
 
     def _let_go(self) -> None:
-        self.control.session = None
+        self.control.session = self.control.on_stop = None
         if self._reusable:
             self.workspace.hand_back()
         else:
             self.on_session(self.workspace.discard)
-        for claim in self.control.claims:
+        # After a stop, the rows may already be those of the hooks that follow it.
+        for claim in () if self.control.stop else self.control.claims:
             claim.row = None
 
     def _attempt(self) -> Ending:
@@ -70,11 +73,13 @@ class Execution(Verdicts):
             if self._is_not_the_jobs_fault(error):
                 raise
             self.on_session(self.workspace.discard)
+            if self._committing:  # What they stood for has just been undone.
+                self._errors.clear()
             for claim in self._claims:
                 claim.row = None
             if self.spec.hooks & HOOKS_AFTER_FAILURE:
                 self._load()
-            return self._record([self.after_error(claim, error) for claim in self._claims])
+            return self._record([self.after_error(claim, self._errors.get(claim, error)) for claim in self._claims])
 
     def _follow_up(self, cause: Stop) -> Ending:
         if self.spec.hooks & HOOKS_AFTER_FAILURE:
@@ -87,17 +92,16 @@ class Execution(Verdicts):
     def _work(self) -> list[Outcome]:
         if "may_run" in self.spec.hooks or "recurrence" in self.spec.hooks:
             self._set_aside([outcome for claim in self._claims if (outcome := self._refusal(claim))])
-        if not self._claims:
-            return []
-        try:
-            errors = self.perform(self._claims, self.run_for(self._claims[0]))
-        except (Snooze, GiveUp) as signal:
-            errors = dict.fromkeys(range(len(self._claims)), signal)
+        if live := [claim for claim in self._claims if claim not in self._errors]:
+            try:
+                self._errors.update(self.perform(live, self.run_for(live[0])))
+            except (Snooze, GiveUp) as signal:
+                self._errors.update(dict.fromkeys(live, signal))
         if self.control.stop:
             raise self.control.stop.error
+        errors = self._errors
         return [
-            self.after_error(claim, errors[position]) if position in errors else Outcome(claim, DONE)
-            for position, claim in enumerate(self._claims)
+            self.after_error(each, errors[each]) if each in errors else Outcome(each, DONE) for each in self._claims
         ]
 
     def _refusal(self, claim: Claim) -> Outcome | None:
@@ -110,7 +114,8 @@ class Execution(Verdicts):
         except Exception as error:
             if self.control.stop or not (self.spec.batched or isinstance(error, Snooze | GiveUp)):
                 raise
-            return self.after_error(claim, error)
+            self._errors[claim] = error
+            return None
 
     def _record(self, outcomes: list[Outcome]) -> Ending:
         outcomes = self._settled + outcomes

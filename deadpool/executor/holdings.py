@@ -12,6 +12,7 @@ from deadpool.executor.recorder import Recorder
 from deadpool.executor.setting import Setting
 from deadpool.model.errors import WorkerLost
 from deadpool.model.intent import CANCELLED, PENDING
+from deadpool.model.text import summarize
 from deadpool.store.loading import Lot
 from deadpool.store.outcomes import Outcome
 from deadpool.store.queue import Claim
@@ -37,8 +38,12 @@ class Holdings:
 
     @property
     def takes_recovered(self) -> bool:
-        """Recovered rows run one at a time, so that one which kills its worker takes no other with it twice."""
-        return self._recovered not in self.attempts
+        """Recovered rows run one at a time, so that one which kills its worker takes no other with it twice.
+
+        One that has run for a whole lease is no longer waited for: it may be an export with hours to go.
+        """
+        attempt = self.attempts.get(self._recovered) if self._recovered else None
+        return attempt is None or self._clock.monotonic() - attempt.claimed > self._setting.lease_seconds
 
     def accept(self, lane: Lane, calls: list[list[Claim]]) -> None:
         claimed = self._clock.monotonic() - (self._clock.now() - calls[0][0].claimed_at).total_seconds()
@@ -65,7 +70,10 @@ class Holdings:
             return True
         attempt.started = began
         attempt.crew.running.add(attempt)
-        ending = self._setting.tracer.around(attempt, execute)
+        try:
+            ending = self._setting.tracer.around(attempt, execute)
+        except BaseException as error:  # Such as its task being cancelled by someone else. The row must not be left.
+            ending = Ending(stop=attempt.stop or Stop(WORKER_LOST, WorkerLost(summarize(error))))
         in_time = attempt.leave()
         if not attempt.cause:
             lane.took(self._clock.monotonic() - began)
@@ -120,6 +128,8 @@ class Holdings:
 
     def _conclude(self, attempt: Attempt, ending: Ending) -> None:
         lane, spec = attempt.lane, attempt.lane.spec
+        if ending.stop and ending.stop.reason == WORKER_LOST:
+            self.hand_back(lane)  # With the database away, each of them would run only to lose its work too.
         if ending.written:
             self._recorded(lane, ending.outcomes, [])
         elif ending.stop is None:

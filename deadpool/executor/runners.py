@@ -110,7 +110,7 @@ class Tasks:
     def _execute(self, attempt: Attempt) -> Ending:
         task = asyncio.current_task()
         assert task is not None
-        attempt.on_stop = lambda: self._soon(task.cancel)
+        attempt.on_stop = lambda: self._soon(lambda: attempt.on_stop and task.cancel())
         return execute(self._setting, attempt)
 
     def _ended(self, task: asyncio.Task[bool]) -> None:

@@ -46,11 +46,14 @@ class Turns:
         return [Want(self._lane.spec, tenant, rows, self._quotas.get(tenant)) for tenant in next_up]
 
     def note(self, wants: list[Want], yielded: bool) -> bool:
-        """Take in how a claim went. Returns False once a whole lap has yielded nothing."""
-        self._line.extendleft(want.tenant for want in reversed(wants) if want.more and not want.served)
-        self._busy.update({want.tenant: None for want in wants if want.more and want.served})
-        self._resting.update({want.tenant: want.free_at for want in wants if want.free_at})
+        """Take in how a claim went. Returns False if the job is at its limit, or a whole lap has yielded nothing."""
+        unsated = [want for want in wants if want.more or want.job_is_full]
+        self._line.extendleft(want.tenant for want in reversed(unsated) if not want.served)
+        self._busy.update({want.tenant: None for want in unsated if want.served})
+        self._resting.update({want.tenant: want.free_at for want in wants if want.free_at and not want.job_is_full})
         self._lap_yielded |= yielded
+        if any(want.job_is_full for want in wants):
+            return False
         if self._line or self._cursor is not None:
             return True
         again, self._lap_yielded = self._lap_yielded, False

@@ -46,7 +46,7 @@ def describe(error: BaseException) -> str:
     if error.__traceback__ is None and error.__cause__ is None:
         return summarize(error)
     start = error.__traceback__
-    while start and start.tb_next and start.tb_frame.f_globals.get("__name__", "").startswith("deadpool.executor"):
+    while start and start.tb_next and start.tb_frame.f_globals.get("__name__", "").startswith("deadpool."):
         start = start.tb_next
     trace = "".join(traceback.format_exception(type(error), error, start))
     return f"{summarize(error)}\n\n{_storable(trace, LONGEST_ERROR - LONGEST_SUMMARY - 2)}"

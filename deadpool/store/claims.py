@@ -89,6 +89,7 @@ def _in_steps(link: Link, request: Request) -> Haul:
         want.served = want in shares
         exhausted = want.served and counts[want] == len(found[want]) < shares[want]
         want.blocked = not exhausted and not min(limits.room(want.spec), limits.tenant_room(want))
+        want.job_is_full = not exhausted and not limits.room(want.spec)
         want.more = not exhausted and not want.blocked
         want.free_at = limits.free_at(want) if want.blocked else None
     limits.log()

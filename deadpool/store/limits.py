@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import bindparam, column, distinct, func, select, table
+from sqlalchemy import bindparam, column, distinct, func, inspect, select, table
 
 from deadpool.model.policies import Quota, Rate
 from deadpool.model.spec import Spec
@@ -20,6 +20,7 @@ from deadpool.store.queue import Queue, is_held
 
 UNLIMITED = sys.maxsize
 WHOLE_JOB = ""
+HOLDING_COLUMNS = ("job_state", "job_worker", "job_finished_at", "job_lease_until")
 BUCKETS = 100  # Claims close in time share a row, so a window holds this many however busy it is.
 
 
@@ -36,6 +37,8 @@ class Want:
     served: bool = False
     blocked: bool = False
     """Whether a limit stopped it before its rows ran out."""
+    job_is_full: bool = False
+    """Whether a limit on the whole job did, which is no reason for this tenant to lose its turn."""
     free_at: datetime | None = None
     """When a rate that stopped it will let it through again."""
 
@@ -133,13 +136,15 @@ class Limits:
         in_ledger = {each.name for each in sharers if not each.table_name} | (set() if spec.model else {spec.name})
         c = tables.ledger.c
         count = self._link.execute(select(func.count()).where(is_held(c), c.job.in_(in_ledger))).scalar_one()
-        for each in sharers:
-            if each.table_name and each.name != spec.name:
-                names = ("job_state", "job_worker", "job_finished_at", "job_lease_until")
-                count += self._count(
-                    table(each.table_name, *map(column, names), schema=each.table_schema), each.batched
-                )
-        return int(count) + (self._count(self._queue.table, spec.batched) if spec.model else 0)
+        # A job that has been renamed or removed has left its row, and perhaps no table.
+        others = {(each.table_schema, each.table_name): each.batched for each in sharers if each.table_name}
+        if spec.model:
+            others.pop((self._link.connection.schema_for_object(self._queue.table), self._queue.table.name), None)
+            count += self._count(self._queue.table, spec.batched)
+        for (schema, name), batched in others.items():
+            if inspect(self._link.connection).has_table(name, schema):
+                count += self._count(table(name, *map(column, HOLDING_COLUMNS), schema=schema), batched)
+        return int(count)
 
     def _count(self, source: Any, batched: bool) -> int:
         # Each batch under a limit has a worker name of its own.

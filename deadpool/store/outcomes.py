@@ -1,7 +1,7 @@
 """Writing how an attempt ended."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Any
@@ -70,8 +70,14 @@ def record(database: Database, queue: Queue, outcomes: list[Outcome], *, again: 
     return database.write(lambda link: _write_those_held(link, queue, outcomes))
 
 
-def write(link: Link, queue: Queue, outcomes: Sequence[Outcome], guarded: Update | None = None) -> None:
-    """Write every outcome through the guard, or raise `ClaimLost`."""
+def write(
+    link: Link,
+    queue: Queue,
+    outcomes: Sequence[Outcome],
+    guarded: Update | None = None,
+    deleted: Callable[[list[Claim]], int] = lambda claims: 0,
+) -> None:
+    """Write every outcome through the guard, or raise `ClaimLost`. `deleted` counts the rows that need no write."""
     now = link.clock.now()
     groups: dict[tuple[Any, ...], list[Outcome]] = defaultdict(list)
     for each in outcomes:
@@ -82,7 +88,8 @@ def write(link: Link, queue: Queue, outcomes: Sequence[Outcome], guarded: Update
         # Only the outcome of a cancel may follow the cancel's own change of version.
         guard = {"dp_version": version + (group[0].state == CANCELLED), "dp_worker": worker}
         values = _values(queue, group[0], now) | guard | {"dp_keys": [each.claim.key for each in group]}
-        if link.execute(queue.guarded_change if guarded is None else guarded, values).rowcount != len(group):
+        refused = len(group) - link.execute(queue.guarded_change if guarded is None else guarded, values).rowcount
+        if refused and refused != deleted([each.claim for each in group]):
             raise ClaimLost
     # An intent's last attempt can be read from its row, so millions of successes cost no second row each.
     told = [each for each in outcomes if each.error or (queue.model is None and each.began is not None)]

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from sqlalchemy import delete, exists, select, tuple_
+from sqlalchemy.exc import IntegrityError
 
 from deadpool.model.intent import CANCELLED, DONE, FAILED, SKIPPED
+from deadpool.model.policies import MOST_AT_ONCE
 from deadpool.model.spec import Spec
 from deadpool.store import loading
-from deadpool.store.database import Database, Link, writes
+from deadpool.store.database import Database, Link, Query, writes
 from deadpool.store.locking import lock_first
 from deadpool.store.outcomes import row_key
 from deadpool.store.queue import in_state, queue_of
@@ -37,21 +39,34 @@ def prune_ledger(link: Link, specs: Sequence[Spec], keep: timedelta) -> bool:
     return sum(map(len, doomed.values())) == BATCH
 
 
-def prune_intents(database: Database, spec: Spec, keep: timedelta) -> bool:
-    """Archive and delete finished rows in one transaction. Failed rows stay."""
+def prune_intents(database: Database, spec: Spec, keep: timedelta, refusing: set[object]) -> bool:
+    """Archive and delete finished rows. Failed rows stay, as do those that a constraint keeps, noted in `refusing`."""
     queue = queue_of(spec, database.dialect)
-    c, now = queue.c, database.clock.now()
-    old = select(*queue.claim_columns).where(in_state(c, DONE, SKIPPED, CANCELLED), c.job_finished_at < now - keep)
-    if not database.read(lambda link: link.execute(old.limit(1)).first()):
-        return False
+    c, cutoff = queue.c, database.clock.now() - keep
+    old = select(*queue.claim_columns).where(in_state(c, DONE, SKIPPED, CANCELLED), c.job_finished_at < cutoff)
+    keys = database.read(lambda link: link.execute(old.where(queue.key.not_in(refusing)).limit(BATCH)).scalars().all())
+    try:
+        return bool(keys) and _delete_intents(database, spec, old.where(queue.key.in_(keys))) == BATCH
+    except IntegrityError:
+        if len(refusing) >= MOST_AT_ONCE:
+            refusing.clear()
+        for key in keys:
+            try:
+                _delete_intents(database, spec, old.where(queue.key == key))
+            except IntegrityError:
+                refusing.add(key)
+        raise
+
+
+def _delete_intents(database: Database, spec: Spec, rows: Query) -> int:
+    queue = queue_of(spec, database.dialect)
     session = RunSession(database, queue)
     try:
         link = Link(database, session.connection())
         if database.dialect.one_writer:
             link.execute(delete(workers).where(workers.c.id.is_(None)))  # Takes the write lock, before reading.
-        rows = lock_first(link, queue, old, BATCH)
-        doomed = [queue.claim_from(row, spec.name, "", now, 0) for row in rows]
-        if doomed:
+        locked = link.execute(rows.with_for_update(skip_locked=True)).all()
+        if doomed := [queue.claim_from(row, spec.name, "", link.clock.now(), 0) for row in locked]:
             loading.fetch(session, queue, doomed)
             spec.job.archive([each.row for each in doomed], session)
             # Through the ORM, so that the application's cascades apply.
@@ -59,7 +74,7 @@ def prune_intents(database: Database, spec: Spec, keep: timedelta) -> bool:
                 session.delete(each.row)
             _forget_attempts(link, spec.name, [each.key for each in doomed])
             session.commit_unguarded()
-        return len(doomed) == BATCH
+        return len(doomed)
     finally:
         session.discard()
 

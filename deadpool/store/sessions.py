@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from sqlalchemy import Connection, Engine, event, inspect
+from sqlalchemy import Connection, Engine, event, select
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
@@ -14,6 +14,7 @@ from deadpool.store import outcomes
 from deadpool.store.database import Database, Link
 from deadpool.store.outcomes import ClaimLost, Outcome
 from deadpool.store.queue import Claim, Queue, guard_parameters
+from deadpool.store.standing import Standing, standings
 
 COMMIT_REFUSED = (
     "this session commits together with the row's completion, so it cannot be committed by hand; "
@@ -98,9 +99,7 @@ class RunSession(Session):
         """Commit the work together with these outcomes. `seal` raises if it is too late."""
         self.flush()
         seal()
-        # The claim on a row that the job deleted was proved by _prove_before_deleting.
-        remaining = [each for each in ended if each.claim.row is None or not inspect(each.claim.row).was_deleted]
-        self._commit_if(lambda link: outcomes.write(link, self._queue, remaining))
+        self._commit_if(lambda link: outcomes.write(link, self._queue, ended, deleted=self._count_deleted))
 
     def save(self, values: dict[str, Any], check: Callable[[], None]) -> None:
         """Commit the work so far, setting `values` on the claimed rows. `check` raises if it is too late."""
@@ -139,6 +138,17 @@ class RunSession(Session):
             if link.execute(self._queue.guarded_touch, values | guard).rowcount != len(guard["dp_keys"]):
                 raise ClaimLost
 
+    def _count_deleted(self, claims: list[Claim]) -> int:
+        """How many of these rows this transaction has deleted while they were still ours.
+
+        Its delete has them locked, so what another connection sees of them cannot change before the commit.
+        """
+        queue = self._queue
+        left = set(self.scalars(select(queue.key).where(queue.keys), {"dp_keys": [claim.key for claim in claims]}))
+        gone = [claim for claim in claims if claim.key not in left]
+        outside = self._database.read(lambda link: standings(link, queue, gone, lock=False))
+        return sum(standing is Standing.LOCKED for standing, _ in outside)
+
     def _commit(self) -> None:
         self._may_commit = True
         try:
@@ -161,10 +171,3 @@ def _refuse_commit(session: RunSession) -> None:
     # Also reached by `with session.begin():`, which does not go through Session.commit.
     if not session._may_commit and not session.in_nested_transaction():
         raise RuntimeError(COMMIT_REFUSED)
-
-
-@event.listens_for(RunSession, "before_flush")
-def _prove_before_deleting(session: RunSession, *_: object) -> None:
-    if deleted := session.deleted:
-        doomed = [claim for claim in session._claims if claim.row in deleted]
-        session._touch(Link(session._database, session.connection()), doomed, {"job_error": None})

@@ -1,15 +1,16 @@
 """An operator's changes to rows and jobs."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import select, update
+from sqlalchemy import and_, or_, select, update
 
 from deadpool.model.errors import NotFound, Refused
 from deadpool.model.intent import CANCELLED, DONE, FAILED, PENDING, RUNNING
 from deadpool.model.spec import Spec
 from deadpool.store import placing
-from deadpool.store.database import Database, Link, Record, writes
+from deadpool.store.database import Database, Link, Query, Record, writes
+from deadpool.store.locking import lock_first
 from deadpool.store.queue import Queue, in_state, queue_of
 from deadpool.store.reading import key_of, scope_of
 from deadpool.store.tables import jobs
@@ -35,12 +36,7 @@ def retry_failed(database: Database, spec: Spec) -> int:
     # Rows that fail again meanwhile are not taken a second time.
     now = database.read(Link.read_clock)
     failed = select(queue.key).where(in_state(queue.c, FAILED), queue.c.job_finished_at <= now, *scope_of(queue, spec))
-
-    def batch(link: Link) -> int:
-        keys = list(link.execute(failed.limit(BATCH).with_for_update()).scalars())
-        return _change(link, queue, keys, _pending(queue, now)) if keys else 0
-
-    return sum(iter(lambda: database.write(batch), 0))
+    return _change_all(database, queue, failed, _pending(queue, now))
 
 
 @writes
@@ -78,6 +74,18 @@ def reschedule(database: Database, spec: Spec, id: object, at: datetime | None, 
     database.write(move)
 
 
+def resume(database: Database, spec: Spec) -> None:
+    paused = select(jobs.c.paused).where(jobs.c.name == spec.name)
+    if "recurrence" in spec.hooks and database.read(lambda link: link.execute(paused).scalar()):
+        # Rows whose instant passed meanwhile become new again, and so are placed at their next one.
+        queue, now = queue_of(spec, database.dialect), database.read(Link.read_clock)
+        c, anew = queue.c, now - (spec.delay or timedelta(0))
+        missed = or_(and_(c.job_scheduled_for.is_(None), c.job_due_at < anew), c.job_scheduled_for == c.job_due_at)
+        rows = select(queue.key).where(in_state(c, PENDING), c.job_due_at <= now, c.job_attempts == 0, missed)
+        _change_all(database, queue, rows, {"job_scheduled_for": None, "job_due_at": anew})
+    set_paused(database, spec.name, False)
+
+
 @writes
 def set_paused(link: Link, job: str, paused: bool) -> None:
     link.execute(link.dialect.upsert(jobs), {"name": job})
@@ -108,3 +116,13 @@ def _pending(queue: Queue, due_at: datetime) -> dict[str, Any]:
 def _change(link: Link, queue: Queue, keys: list[Any], values: dict[str, Any]) -> int:
     patient = {} if queue.model else {"impatient": False}
     return link.execute(queue.change().where(queue.keys), values | patient | {"dp_keys": keys}).rowcount
+
+
+def _change_all(database: Database, queue: Queue, rows: Query, values: dict[str, Any]) -> int:
+    """Change rows a batch at a time, until the query, which the change must take them out of, finds none."""
+
+    def batch(link: Link) -> int:
+        keys = [row[0] for row in lock_first(link, queue, rows, BATCH)]
+        return _change(link, queue, keys, values) if keys else 0
+
+    return sum(iter(lambda: database.write(batch), 0))

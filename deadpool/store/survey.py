@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, ScalarSelect, bindparam, select
+from sqlalchemy.exc import DBAPIError
 
 from deadpool.model.columns import DatabaseNow
 from deadpool.model.intent import CANCELLED, PENDING
@@ -51,7 +52,10 @@ class Survey:
         self._database.read(lambda link: self._read_jobs(link, findings))
         try:
             self._read_queues(self._all, self._queues, findings)
-        except Exception:
+        except Exception as error:
+            # An UPDATE may have left a time that cannot be read.
+            for tidier in () if isinstance(error, DBAPIError) else self._tidiers.values():
+                tidier.start_over()
             self._read_each_queue(findings)
         return findings
 

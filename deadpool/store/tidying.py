@@ -22,6 +22,9 @@ class Tidier:
         self._look = select(last, select(queue.key).where(*self._new_and_odd).exists())
         self._seen = 0
 
+    def start_over(self) -> None:
+        self._seen = 0
+
     def tidy(self) -> None:
         last, any_odd = self._database.read(lambda link: link.execute(self._look, {"dp_seen": self._seen}).one())
         if any_odd:

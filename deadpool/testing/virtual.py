@@ -104,7 +104,7 @@ class _Staged(Execution):
     def wait(self, seconds: float) -> None:
         self._stage.sleep(self._staged, seconds)
 
-    def perform(self, claims: list[Claim], run: Run) -> dict[int, Exception]:
+    def perform(self, claims: list[Claim], run: Run) -> dict[Claim, Exception]:
         when = self._stage.crashes.pop(0) if self._stage.crashes else None
         try:
             if when == "before":

@@ -9,7 +9,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from deadpool import IntentJob, Job, Retry
 from tests.support.app import Effect, Task, add, effects, rows, states
 from tests.support.databases import async_url
-from tests.support.waiting import PATIENCE, reaches, seconds
+from tests.support.waiting import PATIENCE, reaches, seconds, until
 
 
 @pytest.fixture
@@ -150,3 +150,12 @@ def test_async_with_runs_on_the_callers_loop_and_submit_joins_an_async_session(m
         assert loops == [(asyncio.get_running_loop(), "committed")]
 
     asyncio.run(main())
+
+
+def test_a_task_that_passes_its_deadline_without_awaiting_still_ends(make_pool, engine, async_engine):
+    async def work(run):
+        await run.async_session.execute(select(1))
+        until(lambda: run.cancelled)
+
+    row = run_once(make_pool, Awaiting(work).using(timeout=seconds(0.5)), async_engine=async_engine)
+    assert (row.state, row.reason) == ("failed", "timeout")

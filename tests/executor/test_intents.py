@@ -6,7 +6,7 @@ import uuid
 from datetime import UTC, datetime
 
 import pytest
-from sqlalchemy import Enum, ForeignKey, String, create_engine, func, select, text, update
+from sqlalchemy import Enum, ForeignKey, String, create_engine, delete, func, select, text, update
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, object_session, relationship
 
 from deadpool import GiveUp, Intent, IntentJob, Job, Retry, Snooze
@@ -131,17 +131,40 @@ def test_hooks_take_the_row_first(make_pool, engine):
     assert [(each.attempt, each.state) for each in pool.get(Hooked, 2).attempts] == [(1, "pending"), (2, "failed")]
 
 
-@pytest.mark.parametrize("flush", [False, True])
-def test_a_job_may_delete_its_own_row(make_pool, engine, flush):
+DELETES = {
+    "object": lambda session, task: session.delete(task),
+    "statement": lambda session, task: session.execute(delete(Task).where(Task.id == task.id)),
+    "plain SQL": lambda session, task: session.execute(text("DELETE FROM tasks")),
+}
+
+
+@pytest.mark.parametrize("stale", [False, True])
+@pytest.mark.parametrize("how", DELETES)
+def test_a_job_may_delete_its_own_row_while_it_is_the_owner(make_pool, engine, how, stale):
     def work(task, run):
-        run.session.delete(task)
+        with engine.begin() as connection:
+            connection.execute(update(Task).values(job_version=Task.job_version + int(stale)))
+        DELETES[how](run.session, task)
         run.session.add(Effect(what="once"))
-        if flush:
-            run.session.flush()
 
     add(engine, Task)
-    make_pool(Each(work)).drain()
-    assert (rows(engine, Task), effects(engine)) == ([], ["once"])
+    make_pool(job := Each(work)).drain()
+    assert (job.seen, len(rows(engine, Task)), effects(engine)) == (([1], 1, []) if stale else ([1], 0, ["once"]))
+
+
+def test_gave_up_for_one_row_outlasts_the_failure_of_its_batch(make_pool, engine):
+    class Doomed(InBatches):
+        def may_run(self, task, run):
+            if task.id == 1:
+                raise GiveUp("never")
+            return True
+
+        def gave_up(self, task, run, error):
+            task.note = type(error).__name__
+
+    add(engine, Task, 2)
+    make_pool(Doomed(lambda batch, run: 1 / 0)).drain()
+    assert [row.note for row in rows(engine, Task)] == ["GiveUp", "ZeroDivisionError"]
 
 
 def test_the_applications_own_edit_does_not_void_the_claim(make_pool, engine):

@@ -236,3 +236,13 @@ def test_a_clock_that_steps_back_repeats_nothing(simulate):
     stepped_back = simulate(Noting().using(repeat=Every(HOUR)), start=START + MINUTE)
     stepped_back.advance(4 * HOUR)
     assert ledger(stepped_back) == [(n * HOUR, "done") for n in (1, 2, 3, 4)]
+
+
+def test_a_long_recovered_run_does_not_hold_up_other_recovered_rows(simulate):
+    long, short = Noting(lasts=3000), Noting().using(name="short", repeat=AfterEach(MINUTE), delay=seconds(1))
+    sim = simulate(long, short)
+    sim.pool.submit(long)
+    sim.advance(timedelta(0))
+    sim.crash_next("before")
+    sim.advance(10 * MINUTE)
+    assert len(long.began) == 2 and len(short.began) > 5

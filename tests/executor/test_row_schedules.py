@@ -155,3 +155,29 @@ def test_without_keep_the_applications_rows_are_never_deleted(simulate, engine):
     add(engine, Task)
     sim.advance(3650 * DAY)
     assert states(engine, Task) == {"done": 1}
+
+
+def test_a_rows_instants_that_pass_during_a_pause_are_not_run(simulate, engine):
+    sim = simulate(job := Digest())
+    add(engine, Task, note="UTC")
+    sim.advance(HOUR)
+    sim.pool.pause(job)
+    add(engine, Task, note="UTC"), add(engine, Task)
+    sim.advance(20 * HOUR)
+    sim.pool.resume(job)
+    sim.advance(DAY)
+    assert job.began == [21 * HOUR, 32 * HOUR, 32 * HOUR]
+
+
+def test_a_row_that_a_constraint_keeps_does_not_keep_the_others(simulate, engine, caplog):
+    class Kept(Noting):
+        keep = HOUR
+
+        def archive(self, tasks, session):
+            session.add_all(Effect(what=task.note) for task in tasks)
+
+    sim = simulate(Kept())
+    add(engine, Task, 2, note="fine"), add(engine, Task), add(engine, Task, 2, note="fine")
+    sim.advance(DAY)
+    assert ([row.id for row in rows(engine, Task)], effects(engine)) == ([3], ["fine"] * 4)
+    assert "deleting Kept's rows failed" in caplog.text

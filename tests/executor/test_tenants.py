@@ -9,8 +9,8 @@ import pytest
 from sqlalchemy import String, func, insert, select
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from deadpool import Intent, IntentJob, Quota, Rate, Retry
-from tests.support.app import Effect, Message, add, rows, states
+from deadpool import AtMost, Intent, IntentJob, Quota, Rate, Retry
+from tests.support.app import Effect, Message, Task, add, rows, states
 from tests.support.waiting import PATIENCE, START, seconds, until
 
 MINUTE = timedelta(minutes=1)
@@ -188,3 +188,28 @@ def test_the_log_of_claims_stays_bounded(simulate, engine):
     assert logged() == 1
     sim.advance(timedelta(days=2))
     assert logged() == 0
+
+
+@pytest.mark.parametrize("limit", [{"concurrency": AtMost(1)}, {"rate": Rate(1, per=seconds(10))}])
+def test_tenants_take_turns_under_a_limit_on_the_whole_job(simulate, engine, limit):
+    sim = simulate(job := Send(lasts=10).using(**limit))
+    for account in (1, 2, 3):
+        add(engine, Message, 30, account=account)
+    sim.advance(seconds(119))
+    assert Counter(account for account, _ in job.sent) == {1: 4, 2: 4, 3: 4}
+
+
+def test_a_renamed_or_removed_job_leaves_a_shared_limit_whole(simulate, engine):
+    class Removed(IntentJob[Task]):
+        concurrency = AtMost(4, key="mail")
+
+        def perform(self, task, run):
+            pass
+
+    job = Send(lasts=10).using(concurrency=Removed.concurrency)
+    simulate(job.using(name="old"), Removed())
+    Task.__table__.drop(engine)
+    sim = simulate(job, metadata=Other.metadata)
+    add(engine, Message, 12, account=1)
+    sim.advance(seconds(20))
+    assert Counter(at for _, at in job.sent) == {0: 4, 10: 4, 20: 4}

@@ -256,3 +256,24 @@ def test_concurrency_counts_batches(make_pool, engine):
         assert states(engine, Task) == {"running": 20, "pending": 80}
         release.set()
         until(lambda: states(engine, Task) == {"done": 100})
+
+
+def test_an_abandoned_thread_that_returns_does_not_disturb_the_hooks(make_pool, engine):
+    release = threading.Event()
+
+    class Late(IntentJob[Task]):
+        timeout = seconds(1.5)
+
+        def perform(self, task, run):
+            release.wait(PATIENCE)
+
+        def handle_failure(self, task, run, error):
+            release.set()
+            until(lambda: pool.health().ok)
+
+        def gave_up(self, task, run, error):
+            task.note = "mourned"
+
+    add(engine, Task)
+    (pool := make_pool(Late())).drain()
+    assert [(row.job_state, row.note) for row in rows(engine, Task)] == [("failed", "mourned")]

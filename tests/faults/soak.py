@@ -78,7 +78,9 @@ class Soak:
         place = self.random.randrange(3)
         victim = self.workers[place]
         victim.send_signal(ending)
-        assert victim.wait(60) == (0 if ending == signal.SIGTERM else -ending), victim.log.read_text()
+        assert victim.wait(60) == (0 if ending == signal.SIGTERM else -ending), victim.log.read_text()[-3000:] + str(
+            victim
+        )
         self.workers[place] = self.processes.wait_until_up(self.start(place))
 
     def kill(self):
@@ -116,8 +118,8 @@ class Soak:
 
     def check(self):
         until(lambda: {*states(self.engine, Task), *states(self.engine, Message)} <= {"done", "failed"}, 600, pause=0.5)
-        assert states(self.engine, Task) + states(self.engine, Message) == {"done": self.fed}, "a row failed"
         assert self.doubled() == [], "an effect was doubled"
+        assert states(self.engine, Task) + states(self.engine, Message) == {"done": self.fed}, "a row is not done"
         assert sum(not what.startswith("Tick") for what in effects(self.engine)) == self.fed, "an effect was lost"
         pool = Deadpool(self.engine, [jobs.Tick()])
         until(lambda: pool.status()[0].workers == 3 and pool.health().ok)  # They recovered unaided.

@@ -117,3 +117,15 @@ def test_on_sqlite_other_spellings_of_a_due_time_mean_the_same(make_pool, engine
         ("pending", now + HOUR)
     ] * 5
     assert [row.job_state for row in stored[10:]] == ["failed"] * 2 and "'01/02/2030'" in stored[10].job_error
+
+
+@pytest.mark.parametrize("kind", ["sqlite"], indirect=True)
+def test_on_sqlite_an_update_to_an_unreadable_time_fails_that_row_alone(make_pool, engine):
+    add(engine, Task)
+    with make_pool(Rows()) as pool:
+        pool.drain()
+        with engine.begin() as connection:
+            connection.execute(text("UPDATE tasks SET job_state = 'pending', job_due_at = 1700000000"))
+        add(engine, Task)
+        pool.drain()
+    assert [row.job_state for row in rows(engine, Task)] == ["failed", "done"]

@@ -33,7 +33,7 @@ class Processes:
         arguments = json.dumps([url or self.url, jobs, prelude, call, {"poll": 0.05} | options])
         with log.open("w") as output:
             process = subprocess.Popen(
-                [sys.executable, "-m", "tests.support.processes", arguments],
+                [sys.executable, "-X", "faulthandler", "-m", "tests.support.processes", arguments],
                 cwd=ROOT,
                 env=os.environ | {"JOURNAL": str(self.folder / "journal")},
                 stdout=output,
