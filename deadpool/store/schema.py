@@ -40,14 +40,12 @@ class Schema:
 
     def open_within(self, link: Link) -> None:
         """`open`, for a caller who is in a transaction."""
-        if self._current or is_current(link, migrate=self._may_migrate):
-            self._current = self._current or not self._database.dialect.one_writer
-        elif self._database.dialect.one_writer:
+        if not self._database.dialect.one_writer:
+            self.open()
+        elif not self._current and not is_current(link, migrate=self._may_migrate):
             # The caller may hold the write lock. It may also roll back, so nothing is remembered.
             link.connection.exec_driver_sql("SAVEPOINT deadpool")
             upgrade(link)
-        else:
-            self.open()
 
     def migrate(self) -> None:
         self._prepare(migrate=True)
