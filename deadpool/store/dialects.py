@@ -66,8 +66,9 @@ class Dialect:
         """A statement that has the server end this transaction if we freeze, and leaves nothing behind."""
         return None
 
-    def longest_connection_life(self, patience: float) -> int:
-        return -1
+    def longest_idle(self, patience: float) -> float:
+        """The seconds after which the server may have dropped an unused connection of ours."""
+        return math.inf
 
     def is_contention(self, error: DBAPIError) -> bool:
         """Whether running the transaction again may succeed."""
@@ -163,9 +164,8 @@ class Mysql(Dialect):
             cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
             cursor.execute(f"SET SESSION innodb_lock_wait_timeout = 1, wait_timeout = {math.ceil(patience)}")
 
-    def longest_connection_life(self, patience: float) -> int:
-        # wait_timeout, MySQL's only limit on an idle transaction, also ends idle connections: replace them first.
-        return max(1, int(patience) - 1)
+    def longest_idle(self, patience: float) -> float:
+        return patience - 0.5  # wait_timeout, MySQL's only limit on an idle transaction, also ends idle connections.
 
     def begin(self, patience: float) -> str:
         return "START TRANSACTION"

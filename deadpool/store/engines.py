@@ -1,9 +1,11 @@
 """From what the user gave as `database` to the engines that we use."""
 
+import math
+import time
 from typing import Any
 
 from sqlalchemy import URL, Engine, create_engine, event, make_url
-from sqlalchemy.exc import ArgumentError, NoSuchModuleError
+from sqlalchemy.exc import ArgumentError, DisconnectionError, NoSuchModuleError
 
 from deadpool.model.errors import SetupError
 from deadpool.store.dialects import DIALECTS, Dialect
@@ -61,11 +63,17 @@ def coordination_engine(application: Engine, dialect: Dialect, patience: float) 
         pool_size=8,
         max_overflow=-1,
         pool_use_lifo=True,
-        pool_recycle=dialect.longest_connection_life(patience),
         pool_reset_on_return=None,
         execution_options={"schema_translate_map": application.get_execution_options().get("schema_translate_map")},
     )
     event.listen(engine, "connect", lambda raw, _: dialect.set_up(raw, patience))
+    event.listen(engine, "checkin", lambda _, record: record.info.update(idle_since=time.monotonic()))
+
+    @event.listens_for(engine, "checkout")
+    def replace_if_dropped(raw: object, record: Any, proxy: object) -> None:
+        if time.monotonic() - record.info.pop("idle_since", math.inf) > dialect.longest_idle(patience):
+            raise DisconnectionError
+
     return engine
 
 

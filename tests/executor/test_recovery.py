@@ -12,12 +12,12 @@ from tests.support.waiting import reaches, until
 
 def supervise(processes, engine, job):
     """Restart the worker whenever it dies, until no work is left. Returns how often it died."""
-    worker, deaths = processes.start(job, lease=1), 0
+    worker, deaths = processes.start(job, lease=1.5), 0
     while True:
         until(lambda w=worker: w.poll() is not None or not states(engine, Task).keys() & {"pending", "running"})
         if worker.poll() is None:
             return deaths
-        worker, deaths = processes.start(job, lease=1), deaths + 1
+        worker, deaths = processes.start(job, lease=1.5), deaths + 1
 
 
 def add_a_killer_among_neighbours(engine):
@@ -47,21 +47,21 @@ def pass_leases(count, lease):
 
 
 def test_a_healthy_job_that_lasts_ten_leases_runs_once(processes, engine, make_pool):
-    processes.start_many(2, "Gated()", lease=1)
+    processes.start_many(2, "Gated()", lease=2)
     pool = make_pool(jobs.Gated())
     id = pool.submit("Gated")
     until(lambda: processes.journal("start"))
-    pass_leases(10, lease=1)
+    pass_leases(10, lease=2)
     processes.open_gate()
     assert reaches(pool, "Gated", id, "done").attempt == 1
     assert (len(processes.journal("start")), effects(engine)) == (1, ["attempt 1"])
 
 
 def test_a_job_that_locks_its_row_for_several_leases_costs_neither_itself_nor_its_neighbours(processes, engine):
-    processes.start_many(2, "Locker()", lease=1.5)
+    processes.start_many(2, "Locker()", lease=2)
     add(engine, Task, 5)
     until(lambda: len(processes.journal("start")) == 5)
-    pass_leases(3, lease=1.5)
+    pass_leases(3, lease=2)
     processes.open_gate()
     until(lambda: states(engine, Task) == {"done": 5})
     assert {row.job_attempts for row in rows(engine, Task)} == {1} and rows(engine, Task)[0].note == "locked"
@@ -70,11 +70,11 @@ def test_a_job_that_locks_its_row_for_several_leases_costs_neither_itself_nor_it
 def test_a_worker_whose_clock_is_fast_takes_no_live_lease_and_fires_nothing_early(processes, engine, make_pool):
     pool = make_pool(jobs.Gated())
     running = pool.submit("Gated")
-    processes.start("Gated().using(concurrency=None)", lease=2)
+    processes.start("Gated().using(concurrency=None)", lease=5)
     until(lambda: processes.journal("start"))
     later = pool.submit("Gated", at=pool.get("Gated", running).started_at + jobs.seconds(120))
-    processes.start("Gated().using(concurrency=None), Tick()", lease=2, prelude="skew_clock(180)")
-    until(lambda: len(processes.journal("end")) >= 8)
+    processes.start("Gated().using(concurrency=None), Tick()", lease=5, prelude="skew_clock(180)")
+    until(lambda: len(processes.journal("end")) >= 12)
     assert all(each["scheduled_for"] <= time.time() for each in processes.journal("end"))
     assert (pool.get("Gated", running).attempt, pool.get("Gated", later).attempt) == (1, 0)
 

@@ -157,7 +157,7 @@ def test_the_loop_survives_a_primary_turned_read_only(make_pool, url, engine, se
 def test_an_exhausted_connection_pool_delays_jobs_but_loses_no_lease(make_pool, url, engine):
     tight = create_engine(url, pool_size=1, max_overflow=0)
     add(engine, Task, 5, note="write"), add(engine, Task, 5)
-    with tight.connect() as taken, make_pool(Work(), database=tight, lease=seconds(2)):
+    with tight.connect() as taken, make_pool(Work(), database=tight, lease=seconds(4)):
         with taken:
             until(lambda: states(engine, Task)["done"] >= 5)
             leases = {row.job_lease_until for row in rows(engine, Task)} - {None}
