@@ -25,11 +25,12 @@ from sqlalchemy import (
     Table,
     bindparam,
     cast,
+    event,
     func,
     insert,
     select,
 )
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import DBAPIError, DisconnectionError
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from sqlalchemy.sql import Executable
 
@@ -109,6 +110,9 @@ class Database:
         self.owns_engine = not isinstance(database, Engine)
         self.application = database if isinstance(database, Engine) else open_engine(self.url, self.dialect, threads)
         self.coordination = coordination_engine(self.application, self.dialect, patience)
+        if self.owns_engine and not self.dialect.one_writer:
+            # After the line above, so that coordination, which can afford to try again, does not inherit it.
+            event.listen(self.application, "checkout", self._ping)
         if not isinstance(async_engine, AsyncEngine | None):
             raise SetupError(f"async_engine is of type {type(async_engine).__name__}; use create_async_engine(...)")
         self.async_engine = async_engine
@@ -147,9 +151,8 @@ class Database:
         return error.connection_invalidated or error.statement is None or self.dialect.is_read_only(error)
 
     @contextmanager
-    def watched(self, connection: Connection) -> Iterator[None]:
-        """Let `sever_stuck` end this use of the connection if the server stops answering."""
-        raw = connection.connection.driver_connection
+    def watched(self, raw: Any) -> Iterator[None]:
+        """Let `sever_stuck` end this use of a driver's connection if the server stops answering."""
         self._waiting[raw] = time.monotonic()
         try:
             yield
@@ -169,12 +172,24 @@ class Database:
         if self.owns_engine:
             self.application.dispose()
 
+    def _ping(self, raw: Any, *_: object) -> None:
+        # In place of pool_pre_ping, which would wait for ever on a link that hangs.
+        try:
+            with self.watched(raw):
+                self.application.dialect.do_ping(raw)
+        except Exception as error:
+            raise DisconnectionError from error
+
     def _persist(self, work: Callable[[Link], T], begin: str | None, within: float) -> T:
         deadline, may_reconnect = time.monotonic() + within, True
         while True:
             committing = False
             try:
-                with self._turn(begin), self.coordination.connect() as connection, self.watched(connection):
+                with (
+                    self._turn(begin),
+                    self.coordination.connect() as connection,
+                    self.watched(connection.connection.driver_connection),
+                ):
                     if begin is None:
                         return work(Link(self, connection))
                     connection.exec_driver_sql(begin)

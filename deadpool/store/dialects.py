@@ -156,7 +156,7 @@ class Postgres(Dialect):
 
 class Mysql(Dialect):
     default_driver, extra = "pymysql", "mysql"
-    connect_args = {"connect_timeout": 10}
+    connect_args = {"connect_timeout": 10, "read_timeout": 10}
     indexes_end_in_key = locks_index_entries = True
 
     def set_up(self, raw: Any, patience: float) -> None:

@@ -39,11 +39,14 @@ def open_engine(url: URL, dialect: Dialect, size: int) -> Engine:
     try:
         if url.get_dialect().is_async:
             raise SetupError(f"{url.drivername} is an async driver; give a sync URL, and this one as async_engine")
-        checked = not dialect.one_writer
-        return create_engine(url, connect_args=arguments, pool_size=size, max_overflow=-1, pool_pre_ping=checked)
+        engine = create_engine(url, connect_args=arguments, pool_size=size, max_overflow=-1)
     except (ImportError, NoSuchModuleError) as error:
         install = f'"deadpool-jobs[{dialect.extra}]"' if ours else url.get_driver_name()
         raise SetupError(f"the driver for {url.drivername} is missing ({error}); pip install {install}") from None
+    if "read_timeout" in arguments:
+        # It was for the handshake, which PyMySQL's connect_timeout does not cover. A job's queries may take longer.
+        event.listen(engine, "connect", lambda raw, _: setattr(raw, "_read_timeout", None))
+    return engine
 
 
 def coordination_engine(application: Engine, dialect: Dialect, patience: float) -> Engine:

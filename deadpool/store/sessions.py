@@ -126,7 +126,7 @@ class RunSession(Session):
 
     def _commit_if(self, guard: Callable[[Link], None]) -> None:
         connection = self.connection()
-        with self._database.watched(connection):
+        with self._database.watched(connection.connection.driver_connection):
             if limit := self._database.dialect.limit_idling(self._database.patience):
                 connection.exec_driver_sql(limit)
             guard(Link(self._database, connection))

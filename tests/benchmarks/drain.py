@@ -9,7 +9,7 @@ from tests.benchmarks import peers
 from tests.benchmarks.trials import KINDS, SPAWN, Modulo, analyze, application, fill, medians
 from tests.support.app import Message, Task, states
 
-ROWS = 100_000
+ROWS = 60_000
 
 
 class EachRow(IntentJob[Task]):

@@ -96,6 +96,16 @@ def test_on_a_link_that_hangs_the_job_is_stopped_in_time_and_the_worker_reconnec
     assert ended[0][0] and ended[0][1] < seconds(PATIENCE)
 
 
+def test_a_pooled_connection_that_hangs_is_replaced_before_a_job_uses_it(make_pool, engine, proxy):
+    with make_pool(job := Work(), database=proxy.url, lease=seconds(12), threads=1):
+        for _ in range(2):
+            add(engine, Task, note="write")
+            all_done(engine)
+            proxy.hang()
+        proxy.cut()
+    assert job.calls == {1: 1, 2: 1}
+
+
 def test_a_worker_that_hangs_inside_a_claim_does_not_keep_the_limits_lock(make_pool, engine, proxy):
     frozen, thaw = threading.Event(), threading.Event()
 
