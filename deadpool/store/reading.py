@@ -8,6 +8,7 @@ from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, Uuid, literal, select
 
+from deadpool.model.columns import MYSQL
 from deadpool.model.errors import NotFound
 from deadpool.model.intent import PENDING, RUNNING, SKIPPED, STATES, job_columns
 from deadpool.model.records import AttemptRecord, Occurrence
@@ -56,9 +57,11 @@ def occurrences(
         times = {each: c.job_due_at if each in (PENDING, RUNNING) else c.job_finished_at for each in states}
         parts = [(when, [in_state(c, each), *_between(when, since, until)]) for each, when in times.items()]
     elif since or until:
+        rows = _through(rows, "instant")
         within = [*_between(c.job_scheduled_for, since, until), *([in_state(c, state)] if state else [])]
         parts = [(c.job_scheduled_for, [c.job == job, *within]) for job in by_name]
     elif state or len(specs) == 1:
+        rows = _through(rows, "state")
         parts = [(c.id, [c.job == job, in_state(c, each)]) for job in by_name for each in states]
     else:
         parts = [(c.id, [c.job.in_(by_name)])]
@@ -91,6 +94,13 @@ def get(link: Link, spec: Spec, id: object) -> Occurrence:
 
 def _columns(queue: Queue) -> Query:
     return select(queue.key, *(queue.c[each.name] for each in job_columns())) if queue.model else select(ledger)
+
+
+def _through(rows: Query, index: str) -> Query:
+    # Asked for the newest few, MySQL would rather walk the whole primary key backwards.
+    for dialect in MYSQL:
+        rows = rows.with_hint(ledger, f"FORCE INDEX (ix_{ledger.name}_{index})", dialect)
+    return rows
 
 
 def _between(column: ColumnElement[Any], since: datetime | None, until: datetime | None) -> list[Any]:
