@@ -14,7 +14,6 @@ from sqlalchemy.orm import Mapper, Session, object_session
 from deadpool.model.intent import Intent
 from deadpool.model.spec import Spec
 from deadpool.store.database import Database
-from deadpool.store.dialects import DIALECTS
 from deadpool.store.queue import queue_of
 
 QUIET = 0.02
@@ -77,8 +76,8 @@ def _topic(name: str) -> int:
 def _send(topic: int, connection: Connection) -> None:
     for listener in list(LISTENERS):
         listener.hint(topic)
-    dialect = DIALECTS.get(connection.dialect.name)
-    if not (dialect and dialect.notifies) or time.monotonic() - _last_sent.get(topic, -QUIET) < QUIET:
+    # Only with psycopg: on asyncpg, turning autocommit off again would reset the application's isolation level.
+    if not connection.dialect.driver.startswith("psycopg") or time.monotonic() - _last_sent.get(topic, -QUIET) < QUIET:
         return
     _last_sent[topic] = time.monotonic()
     # After the application's transaction, never in it: NOTIFY takes a lock that would queue all their commits.
