@@ -18,7 +18,7 @@ from deadpool.pool import Deadpool
 from deadpool.schedules import ScheduleError, utc
 from deadpool.schedules.text import duration_text
 from deadpool.schedules.zones import first_instant, offsets_of
-from deadpool.store import schema, status
+from deadpool.store import inspection, schema, status
 
 EXPLAINED = (UsageError, PolicyError, ScheduleError, SQLAlchemyError)
 """The errors that a front end shows as one line."""
@@ -66,7 +66,7 @@ class Internals:
         return [] if current else ["the deadpool_* tables will be created or upgraded on first use"]
 
     def check_intent_table(self, spec: Spec) -> list[str]:
-        return schema.check_intents(self._pool._database, [spec])
+        return inspection.check_intents(self._pool._database, [spec])
 
 
 def explain(error: BaseException) -> str:

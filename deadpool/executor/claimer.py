@@ -13,8 +13,8 @@ from deadpool.executor.setting import Setting
 from deadpool.executor.turns import Turns
 from deadpool.model.intent import PENDING
 from deadpool.store import claims, placing
-from deadpool.store.limits import Want
 from deadpool.store.queue import Claim
+from deadpool.store.wants import Haul, Request, Want
 
 MOST_UNRECORDED = 2000
 
@@ -106,7 +106,7 @@ class Claimer:
     def _claim_intents(self, lane: Lane, calls: int) -> None:
         rows, turns = lane.spec.batch_size if lane.spec.batched else calls, self.turns.get(lane)
         wants = turns.next_wants(rows) if turns else [Want(lane.spec, None, rows)]
-        haul = self._claim(lane, wants, rows, calls) if wants else claims.Haul()
+        haul = self._claim(lane, wants, rows, calls) if wants else Haul()
         placed = haul.unplaced_since is not None and self._place(lane, haul.unplaced_since)
         yielded = bool(haul.calls) or placed
         more = turns.note(wants, yielded) if turns else wants[0].more and yielded
@@ -114,11 +114,9 @@ class Claimer:
         for at in (*(want.free_at for want in wants), turns.first_free_at() if turns else None):
             lane.wake_by(at)
 
-    def _claim(self, lane: Lane, wants: list[Want], rows: int, calls: int) -> claims.Haul:
+    def _claim(self, lane: Lane, wants: list[Want], rows: int, calls: int) -> Haul:
         setting, holdings = self._setting, self._holdings
-        request = claims.Request(
-            lane.queue, wants, rows, calls, setting.worker, setting.lease, holdings.takes_recovered
-        )
+        request = Request(lane.queue, wants, rows, calls, setting.worker, setting.lease, holdings.takes_recovered)
         haul = claims.claim(setting.database, request)
         by_job: dict[str, list[list[Claim]]] = defaultdict(list)
         for call in haul.calls:

@@ -137,12 +137,10 @@ class Execution(Verdicts):
         return Ending(outcomes, written=True)
 
     def _load(self) -> None:
+        self.workspace.hold(self._claims)
         if self.spec.model and (claims := [claim for claim in self._claims if claim.row is None]):
             unreadable = self.blocking(lambda: loading.load(self.database, self.queue, self.workspace, claims))
             self._set_aside([failed(claim, error) for claim, error in unreadable.items()])
-            self.workspace.hold(self._claims, attached=True)
-        else:
-            self.workspace.hold(self._claims, attached=False)
 
     def _set_aside(self, outcomes: list[Outcome]) -> None:
         if outcomes:

@@ -10,7 +10,7 @@ from deadpool.executor.setting import Setting
 from deadpool.model.errors import PolicyError
 from deadpool.model.policies import Quota
 from deadpool.store import tenants
-from deadpool.store.limits import Want
+from deadpool.store.wants import Want
 
 QUOTA_LIFE = 2.0
 FEWEST_IN_A_CLAIM, MOST_IN_A_CLAIM = 8, 50

@@ -18,6 +18,7 @@ PENDING, RUNNING, DONE, FAILED, SKIPPED, CANCELLED = STATES = (
     "skipped",
     "cancelled",
 )
+ENDED = (DONE, FAILED, SKIPPED, CANCELLED)
 
 
 # NOT IN these means "pending", but PostgreSQL cannot infer that, so a query that is written that way can use only the

@@ -9,7 +9,8 @@ from sqlalchemy.orm import Session, scoped_session
 
 from deadpool.model.spec import Spec
 from deadpool.store import hints, plans
-from deadpool.store.database import Database, Link, writes
+from deadpool.store.database import Database, writes
+from deadpool.store.link import Link
 from deadpool.store.schema import Schema
 from deadpool.store.tables import jobs, ledger
 
@@ -25,7 +26,7 @@ def add(link: Link, row_at: RowAt) -> int:
 def add_within(database: Database, schema: Schema, spec: Spec, row_at: RowAt, session: Session) -> int:
     """Add a row in the caller's transaction."""
     session = session() if isinstance(session, scoped_session) else session
-    link = Link(database, session.connection(bind_arguments={"clause": ledger.select()}))
+    link = database.link(session.connection(bind_arguments={"clause": ledger.select()}))
     schema.open_within(link)
     hints.announce_after_commit(session, link.connection, hints.topic_of(spec, database))
     return plans.add(link, row_at(link.read_clock()))

@@ -1,6 +1,7 @@
 """Step one of a claim: read, and lock, the first due rows of each tenant."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -9,11 +10,11 @@ from sqlalchemy import ARRAY, ColumnElement, Integer, bindparam, cast, exists, f
 
 from deadpool.model.intent import OTHER_STATES, PENDING
 from deadpool.model.spec import Spec
-from deadpool.store.database import Link, Query, Record
-from deadpool.store.limits import Want
+from deadpool.store.link import Link, Query, Record
 from deadpool.store.locking import lock_first, skipping_locked
 from deadpool.store.queue import Queue, in_state
 from deadpool.store.tables import jobs
+from deadpool.store.wants import Want
 
 
 def read(
@@ -77,16 +78,12 @@ def _due(queue: Queue, custom: Spec | None, recovered: bool, tenant: ColumnEleme
     order = list(order) if isinstance(order, Sequence) else [order]
     job = bindparam("dp_job", type_=jobs.c.name.type) if queue.model else tenant
     paused = exists().where(jobs.c.name == job, jobs.c.paused).correlate_except(jobs)
-    conditions = [in_state(c, PENDING), c.job_due_at <= bindparam("dp_now"), ~paused]
+    pending = [in_state(c, PENDING)]
+    if queue.tenant is not None and queue.model and queue.dialect.arrays and not order:
+        pending, order = _pending_by_tenant_index(c), [queue.tenant]
+    conditions = [*pending, c.job_due_at <= bindparam("dp_now"), ~paused]
     if queue.tenant is not None:
         conditions += _is_tenant(queue, queue.tenant, tenant)
-        if queue.model and queue.dialect.arrays and not order:
-            pending = select(literal_column(f"'{PENDING}'")).scalar_subquery()
-            conditions[:1] = [
-                c.job_state == pending,
-                c.job_state.op("NOT IN", is_comparison=True)(literal_column(OTHER_STATES)),
-            ]
-            order = [queue.tenant]
     if custom and "eligible" in custom.hooks:
         conditions.append(custom.job.eligible())
     if not recovered:
@@ -95,8 +92,13 @@ def _due(queue: Queue, custom: Spec | None, recovered: bool, tenant: ColumnEleme
     return select(*queue.claim_columns).where(*conditions).order_by(*order)
 
 
+def _pending_by_tenant_index(c: Any) -> list[ColumnElement[bool]]:
+    """Hides "pending" from the planner in a subquery, which leaves it only the tenant index (see OTHER_STATES)."""
+    pending = select(literal_column(f"'{PENDING}'")).scalar_subquery()
+    return [c.job_state == pending, c.job_state.op("NOT IN", is_comparison=True)(literal_column(OTHER_STATES))]
+
+
 def _is_tenant(queue: Queue, column: ColumnElement[Any], tenant: ColumnElement[Any] | None) -> list[Any]:
     if tenant is None:
         return [column.is_(None)]
-    exactly = queue.dialect.exactly(column)
-    return [column == tenant] if exactly is None else [column == tenant, exactly == queue.dialect.exactly(tenant)]
+    return list(map(operator.eq, queue.dialect.exactly(column), queue.dialect.exactly(tenant)))

@@ -10,72 +10,25 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import datetime
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import (
-    ARRAY,
     URL,
-    ColumnElement,
     Connection,
-    CursorResult,
     Engine,
-    Row,
-    Select,
-    Table,
-    bindparam,
-    cast,
     event,
-    func,
-    insert,
-    select,
 )
 from sqlalchemy.exc import DBAPIError, DisconnectionError
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
-from sqlalchemy.sql import Executable
 
-from deadpool.model.columns import DatabaseNow
 from deadpool.model.errors import SetupError
 from deadpool.store.clock import Clock
 from deadpool.store.dialects import DIALECTS
 from deadpool.store.engines import coordination_engine, open_engine, read_url
+from deadpool.store.link import Link
 
 P = ParamSpec("P")
 T = TypeVar("T")
-NOW = select(DatabaseNow())
-
-if TYPE_CHECKING:  # SQLAlchemy 2.0 cannot evaluate these.
-    Query = Select[*tuple[Any, ...]]
-    Record = Row[*tuple[Any, ...]]
-else:
-    Query, Record = Select, Row
-
-
-class Link:
-    """A connection in use, with what statements need to know about the database."""
-
-    def __init__(self, database: "Database", connection: Connection) -> None:
-        self.connection = connection
-        self.dialect = database.dialect
-        self.clock = database.clock
-
-    def execute(self, statement: Executable, parameters: Any = None) -> "CursorResult[*tuple[Any, ...]]":
-        return self.connection.execute(statement, parameters)
-
-    def insert_many(self, table: Table, rows: list[dict[str, Any]]) -> None:
-        """Insert rows that all name the same columns, with one statement."""
-        if not self.dialect.arrays or len(rows) == 1:
-            self.execute(insert(table), rows)
-            return
-        values: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
-        # A column that is the same in every row is sent once. One list must remain, to give the number of rows.
-        same = [name for name, each in values.items() if each.count(each[0]) == len(rows)][: len(values) - 1]
-        values |= {name: rows[0][name] for name in same}
-        statement = _insert_arrays(table, tuple(values), tuple(same))
-        self.execute(statement, {f"dp_{name}": value for name, value in values.items()})
-
-    def read_clock(self) -> datetime:
-        return self.clock.read(lambda: self.execute(NOW).scalar_one())
 
 
 @dataclass(frozen=True)
@@ -131,6 +84,9 @@ class Database:
         """Run `work` in a transaction, and again if it loses to another, for up to `within` seconds."""
         return self._persist(work, self.dialect.begin(self.patience), self.patience if within is None else within)
 
+    def link(self, connection: Connection) -> Link:
+        return Link(connection, self.dialect, self.clock)
+
     def __str__(self) -> str:
         # The query may hold a password too.
         return self.url.set(query={}).render_as_string(hide_password=True)
@@ -140,6 +96,10 @@ class Database:
 
     def is_contention(self, error: BaseException) -> bool:
         return isinstance(error, DBAPIError) and self.dialect.is_contention(error)
+
+    def is_passing(self, error: BaseException) -> bool:
+        """Whether the same work may well succeed later."""
+        return self.is_contention(error) or self.is_outage(error)
 
     def is_read_only(self, error: BaseException) -> bool:
         return isinstance(error, DBAPIError) and self.dialect.is_read_only(error)
@@ -191,9 +151,9 @@ class Database:
                     self.watched(connection.connection.driver_connection),
                 ):
                     if begin is None:
-                        return work(Link(self, connection))
+                        return work(self.link(connection))
                     connection.exec_driver_sql(begin)
-                    result = work(Link(self, connection))
+                    result = work(self.link(connection))
                     committing = True
                     connection.commit()
                     return result
@@ -238,16 +198,6 @@ def writes(work: Callable[Concatenate[Link, P], T]) -> Callable[Concatenate[Data
         return database.write(lambda link: work(link, *args, **kwargs))
 
     return write
-
-
-@functools.lru_cache
-def _insert_arrays(table: Table, columns: tuple[str, ...], same: tuple[str, ...]) -> Executable:
-    def source(name: str) -> ColumnElement[Any]:
-        if name in same:
-            return cast(bindparam(f"dp_{name}", type_=table.c[name].type), table.c[name].type)
-        return func.unnest(bindparam(f"dp_{name}", type_=ARRAY(table.c[name].type)))
-
-    return insert(table).from_select(columns, select(*map(source, columns)))
 
 
 def _drop_inherited_connections() -> None:

@@ -107,16 +107,16 @@ class Dialect:
         # Shown a long list, the planner would scan a table that it believes to be small.
         return key == any_(cast(select(keys).scalar_subquery(), keys.type))
 
-    def exactly(self, column: ColumnElement[Any]) -> ColumnElement[Any] | None:
-        """The column in a form that tells letter case apart, if it may not do so itself."""
-        return None
+    def exactly(self, column: ColumnElement[Any]) -> list[ColumnElement[Any]]:
+        """What to compare or group by, so that an index can serve and letter case still matters."""
+        return [column]
 
     def upsert(self, table: Table, *, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()) -> Executable:
         """An INSERT that, where the primary key exists, replaces some columns and adds to others."""
-        statement: Any = (sqlite if self.one_writer else postgresql).insert(table)
+        statement = sqlite.insert(table) if self.one_writer else postgresql.insert(table)
         if changes := _changes(table, statement.excluded, replace, add):
-            return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes)  # type: ignore[no-any-return]
-        return statement.on_conflict_do_nothing()  # type: ignore[no-any-return]
+            return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes)
+        return statement.on_conflict_do_nothing()
 
 
 class Postgres(Dialect):
@@ -189,10 +189,9 @@ class Mysql(Dialect):
         finally:
             connection.exec_driver_sql(f"SELECT release_lock({name})")
 
-    def exactly(self, column: ColumnElement[Any]) -> ColumnElement[Any] | None:
-        if not isinstance(getattr(column.type, "impl", column.type), String):
-            return None
-        return cast(cast(column, mysql.CHAR(charset="utf8mb4")), LargeBinary)
+    def exactly(self, column: ColumnElement[Any]) -> list[ColumnElement[Any]]:
+        is_text = isinstance(getattr(column.type, "impl", column.type), String)
+        return [column, cast(cast(column, mysql.CHAR(charset="utf8mb4")), LargeBinary)] if is_text else [column]
 
     def upsert(self, table: Table, *, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()) -> Executable:
         statement = mysql.insert(table)

@@ -10,7 +10,8 @@ from sqlalchemy.exc import DBAPIError
 from deadpool.model.intent import CANCELLED
 from deadpool.model.policies import MOST_AT_ONCE
 from deadpool.store import outcomes
-from deadpool.store.database import Database, Link, writes
+from deadpool.store.database import Database, writes
+from deadpool.store.link import Link
 from deadpool.store.locking import lock_first
 from deadpool.store.outcomes import Outcome
 from deadpool.store.queue import Claim, Queue, guard_parameters, is_held
@@ -70,7 +71,7 @@ def recover(
     rows = rows.where(is_held(c), ran_out, *([] if queue.model else [c.job.in_(jobs)]))
     expired = []
     for row in lock_first(link, queue, rows, MOST_AT_ONCE):
-        claim = queue.claim_from(row, next(iter(jobs)), row.job_worker, now if queue.model else row.dp_started, 0)
+        claim = queue.claim_from(row, next(iter(jobs)), row.job_worker, now if queue.model else row.dp_started)
         claim.cancelled = row.job_state == CANCELLED
         claim.version -= claim.cancelled
         expired.append(Expired(claim, row.job_lease_until))

@@ -3,44 +3,26 @@
 import functools
 import hashlib
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 from sqlalchemy import bindparam, column, distinct, func, inspect, select, table
 
-from deadpool.model.policies import Quota, Rate
+from deadpool.model.policies import Rate
 from deadpool.model.spec import Spec
 from deadpool.store import tables
-from deadpool.store.database import Link, Query
 from deadpool.store.dialects import Dialect
+from deadpool.store.grouping import grouped
+from deadpool.store.link import Link, Query
 from deadpool.store.queue import Queue, is_held
+from deadpool.store.wants import Want
 
 UNLIMITED = sys.maxsize
 WHOLE_JOB = ""
 HOLDING_COLUMNS = ("job_state", "job_worker", "job_finished_at", "job_lease_until")
 BUCKETS = 100  # Claims close in time share a row, so a window holds this many however busy it is.
-
-
-@dataclass(slots=True, eq=False)
-class Want:
-    """One tenant's part in a claim, and afterwards, how it fared."""
-
-    spec: Spec
-    tenant: Any
-    most: int
-    quota: Quota | None = None
-    more: bool = True
-    """Whether it may have further rows that could be claimed now."""
-    served: bool = False
-    blocked: bool = False
-    """Whether a limit stopped it before its rows ran out."""
-    job_is_full: bool = False
-    """Whether a limit on the whole job did, which is no reason for this tenant to lose its turn."""
-    free_at: datetime | None = None
-    """When a rate that stopped it will let it through again."""
 
 
 def lock_names(spec: Spec) -> list[str]:
@@ -58,6 +40,7 @@ class Limits:
         self._running: Counter[Any] = Counter()
         self._windows: dict[str, tuple[int, datetime]] = {}
         self._logged: dict[str, dict[str, Any]] = {}
+        self.taken: Counter[Want] = Counter()
         specs = {want.spec for want in wants if want.spec.limited}
         self.now = link.clock.now()
         if not specs:
@@ -92,6 +75,7 @@ class Limits:
         if want.spec.concurrency and not want.spec.batched:
             self._slots[lock_names(want.spec)[-1]] -= rows
         self._running[want.tenant] += rows
+        self.taken[want] += rows
         for key, rate in _rates(want) if rows else ():
             used, oldest = self._windows.get(key, (0, self.now))
             self._windows[key] = (used + rows, oldest)
@@ -117,14 +101,11 @@ class Limits:
         return {"job": spec.name, "tenant": key, "bucket": bucket, "claimed": 0, **times}
 
     def _read_windows(self, wants: Sequence[Want]) -> None:
-        lengths: dict[timedelta, set[str]] = defaultdict(set)
-        for want in wants:
-            for key, rate in _rates(want):
-                lengths[rate.per].add(key)
+        lengths = {key: rate.per for want in wants for key, rate in _rates(want)}
         if lengths:
             self.now = self._link.read_clock()
-        for length, keys in lengths.items():
-            window = {"job": wants[0].spec.name, "tenants": list(keys), "since": self.now - length}
+        for length, keys in grouped(lengths, lengths.__getitem__).items():
+            window = {"job": wants[0].spec.name, "tenants": keys, "since": self.now - length}
             for key, used, oldest in self._link.execute(_claims_since(self._link.dialect), window):
                 self._windows[key] = (int(used), oldest)
 
@@ -172,9 +153,7 @@ def _locks(dialect: Dialect) -> Query:
 @functools.cache
 def _held_by_tenant(queue: Queue) -> Query:
     assert queue.tenant is not None
-    exactly = queue.dialect.exactly(queue.tenant)
-    groups = [queue.tenant] if exactly is None else [queue.tenant, exactly]
-    return select(queue.tenant, func.count()).where(is_held(queue.c)).group_by(*groups)
+    return select(queue.tenant, func.count()).where(is_held(queue.c)).group_by(*queue.dialect.exactly(queue.tenant))
 
 
 @functools.cache

@@ -10,7 +10,8 @@ from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
-from deadpool.store.database import Database, Link, Query
+from deadpool.store.database import Database
+from deadpool.store.link import Link, Query
 from deadpool.store.queue import Claim, Queue
 from deadpool.store.sessions import RunSession
 

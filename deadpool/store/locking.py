@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Integer, bindparam
 
-from deadpool.store.database import Link, Query, Record
+from deadpool.store.link import Link, Query, Record
 from deadpool.store.queue import Queue
 
 MOST_PAGES = 16

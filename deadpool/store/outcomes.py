@@ -1,6 +1,5 @@
 """Writing how an attempt ended."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
@@ -12,7 +11,9 @@ from sqlalchemy.exc import DBAPIError
 from deadpool.model.intent import CANCELLED, DONE, PENDING
 from deadpool.store import tables
 from deadpool.store.clock import Clock
-from deadpool.store.database import Database, Link
+from deadpool.store.database import Database
+from deadpool.store.grouping import grouped
+from deadpool.store.link import Link
 from deadpool.store.queue import Claim, Queue
 from deadpool.store.standing import Standing, standings
 
@@ -79,12 +80,7 @@ def write(
 ) -> None:
     """Write every outcome through the guard, or raise `ClaimLost`. `deleted` counts the rows that need no write."""
     now = link.clock.now()
-    groups: dict[tuple[Any, ...], list[Outcome]] = defaultdict(list)
-    for each in outcomes:
-        claim = each.claim
-        plain = each.state == DONE and not each.recurs_at
-        groups[claim.version, claim.worker, plain or _shape(each)].append(each)
-    for (version, worker, *_), group in groups.items():
+    for (version, worker, *_), group in grouped(outcomes, _shape).items():
         # Only the outcome of a cancel may follow the cancel's own change of version.
         guard = {"dp_version": version + (group[0].state == CANCELLED), "dp_worker": worker}
         values = _values(queue, group[0], now) | guard | {"dp_keys": [each.claim.key for each in group]}
@@ -101,10 +97,13 @@ def row_key(key: object) -> str:
     return str(key)[:255]
 
 
-def _shape(each: Outcome) -> tuple[object, ...]:
-    """Equal for outcomes that set the same values."""
+def _shape(each: Outcome) -> tuple[Any, ...]:
+    """Equal for outcomes that pass the same guard and set the same values."""
+    owner = each.claim.version, each.claim.worker
+    if each.state == DONE and not each.recurs_at:
+        return owner
     attempts = None if each.spent else each.claim.attempt
-    return each.state, each.reason, each.error, each.due_at, each.recoveries, each.recurs_at, attempts
+    return *owner, each.state, each.reason, each.error, each.due_at, each.recoveries, each.recurs_at, attempts
 
 
 def _write_those_held(link: Link, queue: Queue, outcomes: list[Outcome]) -> Receipt:

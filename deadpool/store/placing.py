@@ -1,8 +1,8 @@
 """Giving new intent rows their first instant."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from datetime import datetime
+from operator import attrgetter
 from typing import Any
 
 from sqlalchemy import select
@@ -10,7 +10,9 @@ from sqlalchemy import select
 from deadpool.model.intent import PENDING
 from deadpool.model.spec import Spec
 from deadpool.store import loading
-from deadpool.store.database import Database, Link
+from deadpool.store.database import Database
+from deadpool.store.grouping import grouped
+from deadpool.store.link import Link
 from deadpool.store.locking import skipping_locked
 from deadpool.store.outcomes import Outcome
 from deadpool.store.queue import Claim, in_state, queue_of
@@ -26,23 +28,18 @@ def place_new(database: Database, spec: Spec, since: datetime, place: Placer) ->
     c, now = queue.c, database.clock.now()
     new = select(*queue.claim_columns).where(in_state(c, PENDING), c.job_scheduled_for.is_(None))
     new = new.where(c.job_due_at.between(since, now)).order_by(c.job_due_at).limit(max(spec.batch_size, 500))
-    claims = [
-        queue.claim_from(row, spec.name, "", now, 0) for row in database.write(lambda link: link.execute(new).all())
-    ]
+    claims = [queue.claim_from(row, spec.name, "", now) for row in database.write(lambda link: link.execute(new).all())]
     outcomes = decide(database, spec, claims, place)
 
     def write(link: Link) -> list[Outcome]:
         # A row that the application is editing is placed later, by what the edit leaves.
         locking = skipping_locked(queue, select(queue.key, c.job_version).where(queue.keys))
         versions = dict(link.execute(locking, {"dp_keys": [claim.key for claim in claims]}).all())
-        groups: dict[tuple[Any, ...], list[Outcome]] = defaultdict(list)
-        for each in outcomes:
-            if versions.get(each.claim.key) == each.claim.version:
-                groups[each.claim.version, each.state, each.due_at, each.error].append(each)
-        for (version, *_), group in groups.items():
+        unchanged = [each for each in outcomes if versions.get(each.claim.key) == each.claim.version]
+        for (version, *_), group in grouped(unchanged, attrgetter("claim.version", "state", "due_at", "error")).items():
             guard = {"dp_keys": [each.claim.key for each in group], "dp_version": version}
             link.execute(queue.change().where(queue.unchanged), placed_values(group[0], now) | guard)
-        return [each for group in groups.values() for each in group]
+        return unchanged
 
     return database.write(write) if claims else []
 

@@ -1,17 +1,19 @@
 """Each job's place in its schedule, and the ledger rows that moving it on creates."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from sqlalchemy import Update, insert, select, update
 
 from deadpool.model.intent import DONE, PENDING, RUNNING
-from deadpool.store.database import Link, Query, reads, writes
+from deadpool.store.database import reads, writes
 from deadpool.store.dialects import Dialect
+from deadpool.store.grouping import grouped
+from deadpool.store.link import Link, Query
 from deadpool.store.queue import in_state
 from deadpool.store.tables import jobs, ledger
 
@@ -30,6 +32,7 @@ class Plan(NamedTuple):
 
 
 PLAN_COLUMNS = [jobs.c[name] for name in Plan._fields]
+_MOVED = ("resumed_at", "schedule", "first_seen_at", "planned_to", "next_at")
 
 
 @dataclass(slots=True)
@@ -38,6 +41,11 @@ class Move:
 
     plan: Plan
     rows: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def result(self) -> Plan:
+        """The stored plan, once this move has been made."""
+        return self.plan._replace(version=self.plan.version + 1)
 
 
 def new_row(job: str, origin: str, scheduled_for: datetime, **columns: Any) -> dict[str, Any]:
@@ -58,12 +66,9 @@ def advance(link: Link, moves: Sequence[Move]) -> tuple[list[Plan], list[tuple[A
     stored = {row.name: Plan(*row[:-1]) for row in locked}
     backfilled_to = {row.name: row.backfilled_to for row in locked}
     won = [move for move in moves if move.plan.name in stored and stored[move.plan.name].version == move.plan.version]
-    alike: dict[tuple[Any, ...], list[str]] = defaultdict(list)
-    for move in won:
-        alike[move.plan[3:]].append(move.plan.name)
-        stored[move.plan.name] = move.plan._replace(version=move.plan.version + 1)
-    for values, names in alike.items():
-        link.execute(moving, dict(zip(Plan._fields[3:], values, strict=True), names=names))
+    stored |= {move.plan.name: move.result for move in won}
+    for values, alike in grouped((move.plan for move in won), attrgetter(*_MOVED)).items():
+        link.execute(moving, dict(zip(_MOVED, values, strict=True), names=[plan.name for plan in alike]))
     rows = [row for move in won for row in _not_backfilled(link, move.rows, backfilled_to[move.plan.name])]
     skips = [(add(link, row), row) for row in rows if row["missed"]]
     if pending := [row for row in rows if not row["missed"]]:

@@ -1,19 +1,32 @@
 """A table of claimable rows, a claim on one of them, and the guard on every write after the claim."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
+from operator import attrgetter
 from typing import Any, cast
 
-from sqlalchemy import Column, ColumnElement, Table, Update, and_, bindparam, inspect, literal_column, update
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    ScalarSelect,
+    Table,
+    Update,
+    and_,
+    bindparam,
+    inspect,
+    literal_column,
+    select,
+    update,
+)
 from sqlalchemy.orm import Mapper
 
 from deadpool.model.intent import CANCELLED, RUNNING, Intent, tenant_column
 from deadpool.model.spec import Spec
-from deadpool.store.database import Record
 from deadpool.store.dialects import Dialect
+from deadpool.store.grouping import grouped
+from deadpool.store.link import Record
 from deadpool.store.tables import ledger
 
 
@@ -51,6 +64,11 @@ def is_held(columns: Any) -> ColumnElement[bool]:
     return and_(in_state(columns, RUNNING, CANCELLED), unfinished, columns.job_lease_until.is_not(None))
 
 
+def first(column: ColumnElement[Any], *conditions: ColumnElement[bool]) -> ScalarSelect[Any]:
+    """The least value of an indexed column, read from one end of the index."""
+    return select(column).where(*conditions).order_by(column).limit(1).scalar_subquery()
+
+
 class Queue:
     """The ledger or an intent table. The ledger is a table like any other, whose tenants are jobs."""
 
@@ -81,10 +99,10 @@ class Queue:
         """An UPDATE of a row's state, which always raises its version."""
         return self.update().values(job_version=self.c.job_version + 1)
 
-    def claim_from(self, row: Record, job: str, worker: str, now: datetime, taken: int = 1) -> Claim:
-        """A claim on a row of `claim_columns`, read before it is taken, or with `taken=0` after."""
+    def claim_from(self, row: Record, job: str, worker: str, now: datetime, *, taking: bool = False) -> Claim:
+        """A claim on a row of `claim_columns`, as it stands, or as `taking` it will leave it."""
         key, version, attempts, recoveries, scheduled_for, due_at, *rest = row
-        claim = Claim(job, key, version + taken, worker, attempts + taken, recoveries, scheduled_for or due_at, now)
+        claim = Claim(job, key, version + taking, worker, attempts + taking, recoveries, scheduled_for or due_at, now)
         if self.model is None:
             claim.job, claim.origin, claim.payload, claim.checkpoint, claim.first_started_at = rest[:5]
             claim.due_at = due_at
@@ -100,14 +118,9 @@ def queue_of(spec: Spec, dialect: Dialect) -> Queue:
 _queue: Callable[..., Queue] = functools.cache(Queue)
 
 
-def by_owner(claims: Iterable[Claim]) -> dict[tuple[int, str], list[Any]]:
-    """The claims' keys, by version and worker: those of one group can go through the guard in one statement."""
-    groups: dict[tuple[int, str], list[Any]] = defaultdict(list)
-    for claim in claims:
-        groups[claim.version, claim.worker].append(claim.key)
-    return groups
-
-
 def guard_parameters(claims: Iterable[Claim]) -> list[dict[str, Any]]:
-    groups = by_owner(claims).items()
-    return [{"dp_keys": keys, "dp_version": version, "dp_worker": worker} for (version, worker), keys in groups]
+    """One set for each version and worker: those claims can go through the guard in one statement."""
+    return [
+        {"dp_keys": [claim.key for claim in group], "dp_version": version, "dp_worker": worker}
+        for (version, worker), group in grouped(claims, attrgetter("version", "worker")).items()
+    ]

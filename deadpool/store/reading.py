@@ -1,46 +1,25 @@
 """Rows and their attempts, for people to look at."""
 
-import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, Uuid, literal, select
+from sqlalchemy import ColumnElement, select
 
 from deadpool.model.columns import MYSQL
-from deadpool.model.errors import NotFound
 from deadpool.model.intent import PENDING, RUNNING, SKIPPED, STATES, job_columns
 from deadpool.model.records import AttemptRecord, Occurrence
 from deadpool.model.spec import Spec
 from deadpool.model.text import from_json
-from deadpool.store.database import Link, Query, Record, reads
+from deadpool.store.database import reads
+from deadpool.store.link import Link, Query, Record
+from deadpool.store.lookup import find
 from deadpool.store.outcomes import row_key
 from deadpool.store.queue import Queue, in_state, queue_of
 from deadpool.store.tables import attempts, ledger
 
 MOST_ATTEMPTS = 1000
-
-
-def scope_of(queue: Queue, spec: Spec) -> list[ColumnElement[bool]]:
-    """What narrows a queue's rows to this job's."""
-    return [] if queue.model else [ledger.c.job == spec.name]
-
-
-def key_of(queue: Queue, spec: Spec, id: object) -> Any:
-    """An id, perhaps as typed on a command line, as a value of the primary key."""
-    column_type = getattr(queue.key.type, "impl_instance", queue.key.type)
-    try:
-        if isinstance(column_type, Uuid):
-            parsed = uuid.UUID(str(id).strip())
-            return parsed if column_type.as_uuid else str(parsed)
-        if column_type.python_type is not int:
-            return str(id) if column_type is queue.key.type and column_type.python_type is str else id
-        if abs(number := int(str(id))) < 2**63:
-            return literal(number, BigInteger)
-    except ValueError:
-        pass
-    raise NotFound(f"{spec.name} has no row with the id {id!r}")
 
 
 @reads
@@ -76,10 +55,7 @@ def occurrences(
 
 @reads
 def get(link: Link, spec: Spec, id: object) -> Occurrence:
-    queue = queue_of(spec, link.dialect)
-    row = link.execute(_columns(queue).where(queue.key == key_of(queue, spec, id), *scope_of(queue, spec))).first()
-    if row is None:
-        raise NotFound(f"{spec.name} has no row with the id {id!r}")
+    row = find(link, spec, _columns(queue_of(spec, link.dialect)), id)
     found = _occurrence(spec, row)
     told = select(*(attempts.c[name] for name in AttemptRecord.__annotations__))
     told = told.where(attempts.c.job == spec.name, attempts.c.row_key == row_key(found.id))

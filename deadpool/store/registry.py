@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from sqlalchemy import delete, or_, select, update
 
 from deadpool.model.spec import Spec
-from deadpool.store.database import Link, reads, writes
+from deadpool.store.database import reads, writes
 from deadpool.store.limits import lock_names
+from deadpool.store.link import Link
 from deadpool.store.queue import queue_of
 from deadpool.store.tables import jobs, limits, workers
 

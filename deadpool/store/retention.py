@@ -1,17 +1,18 @@
 """Deleting what is past keeping, a small batch at a time. Each function says whether more is left."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from datetime import timedelta
 
 from sqlalchemy import delete, exists, select, tuple_
 from sqlalchemy.exc import IntegrityError
 
-from deadpool.model.intent import CANCELLED, DONE, FAILED, SKIPPED
+from deadpool.model.intent import CANCELLED, DONE, ENDED, SKIPPED
 from deadpool.model.policies import MOST_AT_ONCE
 from deadpool.model.spec import Spec
 from deadpool.store import loading
-from deadpool.store.database import Database, Link, Query, writes
+from deadpool.store.database import Database, writes
+from deadpool.store.grouping import grouped
+from deadpool.store.link import Link, Query
 from deadpool.store.locking import lock_first
 from deadpool.store.outcomes import row_key
 from deadpool.store.queue import in_state, queue_of
@@ -20,23 +21,21 @@ from deadpool.store.tables import attempts, claims, ledger, workers
 
 BATCH = 500
 _later = ledger.alias("later")
-_ENDED = DONE, FAILED, SKIPPED, CANCELLED
-_SUPERSEDED = exists().where(_later.c.job == ledger.c.job, in_state(_later.c, *_ENDED), _later.c.id > ledger.c.id)
+_SUPERSEDED = exists().where(_later.c.job == ledger.c.job, in_state(_later.c, *ENDED), _later.c.id > ledger.c.id)
 
 
 @writes
 def prune_ledger(link: Link, specs: Sequence[Spec], keep: timedelta) -> bool:
     """Delete these jobs' finished rows, with their attempts, except for each job's newest."""
     c, jobs = ledger.c, [spec.name for spec in specs]
-    old = select(c.id, c.job).where(c.job.in_(jobs), in_state(c, *_ENDED), _SUPERSEDED)
+    old = select(c.id, c.job).where(c.job.in_(jobs), in_state(c, *ENDED), _SUPERSEDED)
     old = old.where(c.job_finished_at < link.clock.now() - keep)
-    doomed: dict[str, list[int]] = defaultdict(list)
-    for key, job in lock_first(link, queue_of(specs[0], link.dialect), old, BATCH):
-        doomed[job].append(key)
-    for job, keys in doomed.items():
+    doomed = lock_first(link, queue_of(specs[0], link.dialect), old, BATCH)
+    for job, rows in grouped(doomed, lambda row: row.job).items():
+        keys = [row.id for row in rows]
         link.execute(delete(ledger).where(c.id.in_(keys)))
         _forget_attempts(link, job, keys)
-    return sum(map(len, doomed.values())) == BATCH
+    return len(doomed) == BATCH
 
 
 def prune_intents(database: Database, spec: Spec, keep: timedelta, refusing: set[object]) -> bool:
@@ -62,11 +61,11 @@ def _delete_intents(database: Database, spec: Spec, rows: Query) -> int:
     queue = queue_of(spec, database.dialect)
     session = RunSession(database, queue)
     try:
-        link = Link(database, session.connection())
+        link = database.link(session.connection())
         if database.dialect.one_writer:
             link.execute(delete(workers).where(workers.c.id.is_(None)))  # Takes the write lock, before reading.
         locked = link.execute(rows.with_for_update(skip_locked=True)).all()
-        if doomed := [queue.claim_from(row, spec.name, "", link.clock.now(), 0) for row in locked]:
+        if doomed := [queue.claim_from(row, spec.name, "", link.clock.now()) for row in locked]:
             loading.fetch(session, queue, doomed)
             spec.job.archive([each.row for each in doomed], session)
             # Through the ORM, so that the application's cascades apply.

@@ -1,19 +1,18 @@
-"""Creates and upgrades our own tables, and checks the application's."""
+"""Creates and upgrades our own tables."""
 
 import logging
 from collections.abc import Callable, Iterable
 
 from sqlalchemy import func, insert, inspect, select, update
-from sqlalchemy.engine import Inspector
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.schema import CreateIndex, CreateTable
 
 from deadpool.model.errors import SetupError
-from deadpool.model.intent import job_columns, job_indexes
 from deadpool.model.spec import Spec
 from deadpool.store import tables
-from deadpool.store.database import Database, Link, reads
-from deadpool.store.queue import Queue, queue_of
+from deadpool.store.database import Database
+from deadpool.store.inspection import check_intents
+from deadpool.store.link import Link
 
 log = logging.getLogger("deadpool")
 # The step from each older format to the next. Each must leave the tables usable by workers of the older release.
@@ -104,40 +103,6 @@ def creation_sql(database: Database) -> str:
         statements += [str(CreateIndex(index).compile(dialect=dialect)) for index in indexes]
     statements.append(f"INSERT INTO {tables.formats.name} (version) VALUES ({tables.FORMAT})")
     return "".join(f"{statement};\n" for statement in statements)
-
-
-@reads
-def check_intents(link: Link, specs: Iterable[Spec]) -> list[str]:
-    """Raise if an intent table lacks our columns. Missing indexes only cost speed, and are returned as warnings."""
-    inspector = inspect(link.connection)
-    warnings = []
-    for spec in specs:
-        if spec.model:
-            queue = queue_of(spec, link.dialect)
-            schema = link.connection.schema_for_object(queue.table)
-            _check_columns(inspector, spec, queue, schema)
-            present = [tuple(index["column_names"]) for index in inspector.get_indexes(queue.table.name, schema)]
-            warnings += [
-                f"{spec.name}: table {queue.table.fullname} has no index on ({', '.join(index.columns)}), so claims "
-                "will slow down as it grows; add it with `alembic revision --autogenerate`"
-                for index in job_indexes(queue.table.name, None if queue.tenant is None else queue.tenant.name)
-                if index.columns not in present
-            ]
-    return warnings
-
-
-def _check_columns(inspector: Inspector, spec: Spec, queue: Queue, schema: str | None) -> None:
-    name = queue.table.name
-    if not inspector.has_table(name, schema):
-        raise SetupError(
-            f"{spec.name} works on the table {name}, which does not exist; run your migrations or create_all()"
-        )
-    present = {column["name"] for column in inspector.get_columns(name, schema)}
-    if missing := [column.name for column in job_columns() if column.name not in present]:
-        raise SetupError(
-            f"{spec.name} works on the table {name}, which lacks {', '.join(missing)}; add them in an Alembic "
-            f'migration with deadpool.alembic.adopt(op, "{name}", existing="done")'
-        )
 
 
 def _format(link: Link) -> int | None:

@@ -11,7 +11,8 @@ from sqlalchemy.orm import Session
 
 from deadpool.model.errors import JobCancelled
 from deadpool.store import outcomes
-from deadpool.store.database import Database, Link
+from deadpool.store.database import Database
+from deadpool.store.link import Link
 from deadpool.store.outcomes import ClaimLost, Outcome
 from deadpool.store.queue import Claim, Queue, guard_parameters
 from deadpool.store.standing import Standing, standings
@@ -72,10 +73,10 @@ class RunSession(Session):
         """Whether the database could not be reached, or the connection to it broke."""
         return self._unreachable or (self._connection is not None and self._connection.invalidated)
 
-    def hold(self, claims: Sequence[Claim], *, attached: bool) -> None:
-        """Make these the session's claims, and add their rows to it unless it has just loaded them."""
+    def hold(self, claims: Sequence[Claim]) -> None:
+        """Make these the session's claims, and add the rows that have been loaded for them."""
         self._claims = claims
-        for claim in () if attached else claims:
+        for claim in claims:
             if claim.row is not None:
                 self.add(claim.row)
 
@@ -129,7 +130,7 @@ class RunSession(Session):
         with self._database.watched(connection.connection.driver_connection):
             if limit := self._database.dialect.limit_idling(self._database.patience):
                 connection.exec_driver_sql(limit)
-            guard(Link(self._database, connection))
+            guard(self._database.link(connection))
             self._commit()
         self._release()
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import datetime
 
 from sqlalchemy import select
 from sqlalchemy.exc import OperationalError
 
 from deadpool.model.intent import PENDING
 from deadpool.model.spec import Spec
-from deadpool.store.database import NOW, Database, Link
+from deadpool.store.database import Database
+from deadpool.store.link import Link
 from deadpool.store.queue import in_state, queue_of
 
 
@@ -19,7 +19,7 @@ class Stamper:
     def __init__(self, database: Database, specs: Iterable[Spec]) -> None:
         self._database = database
         self._queues = [queue_of(spec, database.dialect) for spec in specs if spec.model]
-        self._since: datetime = database.read(lambda link: link.execute(NOW).scalar_one())
+        self._since = database.read(Link.database_time)
 
     def stamp(self) -> None:
         # Locked by a job that is asleep: the next call covers this one's stretch too.
@@ -28,7 +28,7 @@ class Stamper:
                 self._database.read(self._stamp)
 
     def _stamp(self, link: Link) -> None:
-        until = link.execute(NOW).scalar_one()
+        until = link.database_time()
         for queue in self._queues:
             c = queue.c
             new = (in_state(c, PENDING), c.job_version == 0, c.job_due_at.between(self._since, until))

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from sqlalchemy import select
 
 from deadpool.model.intent import CANCELLED
-from deadpool.store.database import Link, reads
+from deadpool.store.database import reads
+from deadpool.store.link import Link
 from deadpool.store.locking import skipping_locked
 from deadpool.store.queue import Claim, Queue
 

@@ -11,10 +11,10 @@ from sqlalchemy import ColumnElement, ScalarSelect, bindparam, func, literal_col
 from deadpool.model.intent import DONE, FAILED, PENDING, RUNNING
 from deadpool.model.records import JobStatus
 from deadpool.model.spec import Spec
-from deadpool.store.database import Link, Query, reads
-from deadpool.store.queue import Queue, in_state, queue_of
+from deadpool.store.database import reads
+from deadpool.store.link import Link, Query
+from deadpool.store.queue import Queue, first, in_state, queue_of
 from deadpool.store.registry import Peer
-from deadpool.store.survey import first
 from deadpool.store.tables import jobs
 
 COUNT_CAP = 100_000
@@ -36,8 +36,7 @@ def backlog_by_tenant(link: Link, spec: Spec, limit: int) -> list[tuple[Any, int
         return []
     pending = select(queue.tenant.label("tenant")).where(in_state(queue.c, PENDING))
     oldest = pending.order_by(queue.c.job_due_at).limit(COUNT_CAP).subquery()
-    exactly = queue.dialect.exactly(oldest.c.tenant)
-    groups = [oldest.c.tenant] if exactly is None else [oldest.c.tenant, exactly]
+    groups = queue.dialect.exactly(oldest.c.tenant)
     counted = select(oldest.c.tenant, func.count()).group_by(*groups).order_by(func.count().desc()).limit(limit)
     return list(link.execute(counted))
 
@@ -46,12 +45,13 @@ def _status(link: Link, spec: Spec, plan: Any, workers: int, now: datetime) -> J
     figures = link.execute(_figures(queue_of(spec, link.dialect)), {"dp_job": spec.name}).one()
     pending, running, failed, oldest, last_done = figures
     paused = bool(plan and plan.paused)
-    coming = [at for at in (oldest, None if plan is None or paused else plan.next_at) if at]
+    planned = None if plan is None or paused else plan.next_at
+    coming = [at for at in (oldest, planned) if at]
     successes = [at for at in (last_done, plan and plan.last_success_at) if at]
     return JobStatus(
         name=spec.name,
         paused=paused,
-        next_at=plan.next_at if plan and plan.next_at and not paused else None if paused else oldest,
+        next_at=None if paused else planned or oldest,
         pending=pending,
         running=running,
         failed=failed,

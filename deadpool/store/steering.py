@@ -5,14 +5,15 @@ from typing import Any
 
 from sqlalchemy import and_, or_, select, update
 
-from deadpool.model.errors import NotFound, Refused
+from deadpool.model.errors import Refused
 from deadpool.model.intent import CANCELLED, DONE, FAILED, PENDING, RUNNING
 from deadpool.model.spec import Spec
 from deadpool.store import placing
-from deadpool.store.database import Database, Link, Query, Record, writes
+from deadpool.store.database import Database, writes
+from deadpool.store.link import Link, Query, Record
 from deadpool.store.locking import lock_first
+from deadpool.store.lookup import find, scope_of
 from deadpool.store.queue import Queue, in_state, queue_of
-from deadpool.store.reading import key_of, scope_of
 from deadpool.store.tables import jobs
 
 BATCH = 1000
@@ -35,7 +36,7 @@ def retry_failed(database: Database, spec: Spec) -> int:
     queue = queue_of(spec, database.dialect)
     # Rows that fail again meanwhile are not taken a second time.
     now = database.read(Link.read_clock)
-    failed = select(queue.key).where(in_state(queue.c, FAILED), queue.c.job_finished_at <= now, *scope_of(queue, spec))
+    failed = select(queue.key).where(in_state(queue.c, FAILED), queue.c.job_finished_at <= now, *scope_of(spec))
     return _change_all(database, queue, failed, _pending(queue, now))
 
 
@@ -56,7 +57,7 @@ def reschedule(database: Database, spec: Spec, id: object, at: datetime | None, 
     now = database.read(Link.read_clock)
     values = _pending(queue, at or now) | {"job_scheduled_for": at or now}
     if at is None and spec.places_rows:
-        claim = queue.claim_from(database.write(lambda link: _lock(link, spec, id))[1], spec.name, "", now, 0)
+        claim = queue.claim_from(database.write(lambda link: _lock(link, spec, id))[1], spec.name, "", now)
         claim.scheduled_for = now
         values |= placing.placed_values(placing.decide(database, spec, [claim], place)[0], now)
 
@@ -97,10 +98,7 @@ def _lock(link: Link, spec: Spec, id: object) -> tuple[Queue, Record]:
     queue = queue_of(spec, link.dialect)
     c = queue.c
     columns = [*queue.claim_columns, c.job_state, c.job_lease_until, *([] if queue.model else [c.missed])]
-    found = select(*columns).where(queue.key == key_of(queue, spec, id), *scope_of(queue, spec))
-    if row := link.execute(found.with_for_update(key_share=True)).first():
-        return queue, row
-    raise NotFound(f"{spec.name} has no row with the id {id!r}")
+    return queue, find(link, spec, select(*columns).with_for_update(key_share=True), id)
 
 
 def _refuse_if_held(spec: Spec, row: Record, now: datetime) -> None:

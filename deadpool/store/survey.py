@@ -10,9 +10,10 @@ from sqlalchemy.exc import DBAPIError
 
 from deadpool.model.columns import DatabaseNow
 from deadpool.model.intent import CANCELLED, PENDING
-from deadpool.store.database import Database, Link, Query
+from deadpool.store.database import Database
+from deadpool.store.link import Link, Query
 from deadpool.store.plans import PLAN_COLUMNS, Plan
-from deadpool.store.queue import Queue, in_state, is_held
+from deadpool.store.queue import Queue, first, in_state, is_held
 from deadpool.store.tables import jobs, ledger
 from deadpool.store.tidying import Tidier
 
@@ -87,10 +88,6 @@ class Survey:
             findings.cancels |= values.pop(0) is not None
             if queue.model:
                 findings.backlogs[queue] = Backlog(values.pop(0), values.pop(0))
-
-
-def first(column: ColumnElement[Any], *conditions: ColumnElement[bool]) -> ScalarSelect[Any]:
-    return select(column).where(*conditions).order_by(column).limit(1).scalar_subquery()
 
 
 def _backlog(c: Any, *scope: ColumnElement[bool]) -> list[ScalarSelect[Any]]:

@@ -9,7 +9,8 @@ from sqlalchemy.orm import Session
 
 from deadpool.model.intent import PENDING
 from deadpool.model.spec import Spec
-from deadpool.store.database import Link, Query, reads, writes
+from deadpool.store.database import reads, writes
+from deadpool.store.link import Link, Query
 from deadpool.store.queue import Queue, in_state
 
 STRIDE = 100

@@ -4,7 +4,8 @@ from sqlalchemy import Integer, String, bindparam, cast, func, literal_column, o
 
 from deadpool.model.columns import SQLITE_FORMAT, DatabaseNow
 from deadpool.model.intent import FAILED
-from deadpool.store.database import Database, Link
+from deadpool.store.database import Database
+from deadpool.store.link import Link
 from deadpool.store.queue import Queue
 
 _ROWID = literal_column("rowid", Integer)

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from deadpool.model.errors import NotFound, Refused
-from deadpool.model.intent import CANCELLED, DONE, FAILED, SKIPPED, STATES
+from deadpool.model.intent import ENDED, STATES
 from deadpool.model.records import Occurrence
 from deadpool.model.spec import Spec
 from deadpool.operations import Internals, explain, read_time
@@ -15,7 +15,6 @@ from deadpool.pool import Deadpool
 from deadpool.web.policy import policy_of
 from deadpool.web.rendering import TEMPLATES, link
 
-ENDED = (DONE, FAILED, SKIPPED, CANCELLED)
 STRIP, CHART, HISTORY, TENANTS = 20, 60, 50, 10
 
 
