@@ -1,36 +1,35 @@
 """The pool: a set of jobs, a database, and everything that can be asked of them."""
 
 import asyncio
-import difflib
 import functools
 import itertools
-import os
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime, timedelta
-from typing import Any, Self, overload
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 from sqlalchemy import URL, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 from sqlalchemy.orm import Session
 
 from deadpool.executor import health, verdicts
-from deadpool.executor.launch import Launch, Signals
-from deadpool.executor.service import Service
+from deadpool.executor.launch import Launch, Launcher
 from deadpool.executor.setting import Options
-from deadpool.executor.worker import Worker
-from deadpool.model.errors import NotFound, Refused
+from deadpool.executor.signals import Signals
+from deadpool.model.errors import Refused
 from deadpool.model.intent import STATES
-from deadpool.model.job import BaseJob, IntentJob, Job
+from deadpool.model.job import IntentJob, Job
 from deadpool.model.policies import MOST_AT_ONCE, is_count
 from deadpool.model.records import Event, Health, JobStatus, Occurrence
-from deadpool.model.spec import Spec, read_specs
+from deadpool.model.roster import JobRef, find_spec, read_specs
+from deadpool.model.spec import Spec
 from deadpool.model.text import to_json
 from deadpool.schedules import Schedule, utc
 from deadpool.store import asking, hints, plans, reading, registry, status, steering
 from deadpool.store.database import Database
 from deadpool.store.schema import Schema
 
-JobRef = BaseJob | type[BaseJob] | str
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Deadpool:
@@ -61,7 +60,7 @@ class Deadpool:
         self._options = Options(threads, tasks, lease, poll, shutdown_timeout, ready, [on_event] if on_event else [])
         self._database = Database(database, patience=self._options.patience, threads=threads, async_engine=async_engine)
         self._schema = Schema(self._database, migrate=migrate)
-        self._launch: Launch | None = None
+        self._launcher = Launcher()
 
     def run(self) -> None:
         """Work until SIGINT, SIGTERM or `stop()`, then stop cleanly. A second signal cuts the wait short."""
@@ -69,24 +68,19 @@ class Deadpool:
 
     def drain(self) -> None:
         """Work until nothing is due or running here. Work that a limit or a pause holds back is left."""
-        if launch := self._running():
+        if launch := self._launcher.running:
             launch.wait(until_drained=True)
         else:
-            self._start(None)
-            try:
+            with self:
                 self.drain()
-            finally:
-                self.stop()
 
     def start(self) -> None:
         """Start working on background threads."""
-        self._start(None)
+        self._start()
 
     def stop(self) -> None:
         """Claim nothing new, wait `shutdown_timeout` for running work, then cancel it and put it back."""
-        if launch := self._running():
-            launch.stop()
-            self._launch = None
+        self._launcher.stop()
         self._database.close()
 
     def __enter__(self) -> Self:
@@ -135,7 +129,7 @@ class Deadpool:
         def row(now: datetime) -> dict[str, Any]:
             return plans.new_row(spec.name, "trigger", when or now, job_due_at=now, impatient=spec.skips_overlap)
 
-        return self._change(spec, asking.add, row)  # type: ignore[no-any-return]
+        return self._change(spec, asking.add, row)
 
     def backfill(self, job: JobRef, start: datetime, end: datetime) -> list[int]:
         """Run the past instants from `start` to `end`, both included, that are not done or queued. Returns the ids."""
@@ -157,7 +151,7 @@ class Deadpool:
     def retry_failed(self, job: JobRef) -> int:
         """Retry all of the job's failed rows. Returns how many there were."""
         spec = self._spec(job)
-        return self._change(spec, steering.retry_failed, spec)  # type: ignore[no-any-return]
+        return self._change(spec, steering.retry_failed, spec)
 
     def cancel(self, job: JobRef, id: object) -> None:
         """Cancel a pending row, or a running one on any worker, which from now on cannot commit."""
@@ -211,7 +205,7 @@ class Deadpool:
 
     def health(self) -> Health:
         """Whether the database answers, the workers are well, and every job with overdue work has one."""
-        problems = health.problems(self._schema, self._specs.values(), self._running())
+        problems = health.problems(self._schema, self._specs.values(), self._launcher.running)
         return Health(not problems, problems)
 
     def migrate(self) -> None:
@@ -219,20 +213,7 @@ class Deadpool:
         self._schema.migrate()
 
     def _spec(self, job: JobRef) -> Spec:
-        if isinstance(job, type):
-            found = [spec for spec in self._specs.values() if type(spec.job) is job]
-            found = found or [spec for spec in self._specs.values() if isinstance(spec.job, job)]
-            if len(found) > 1:
-                raise Refused(f"{job.__name__} is registered as {', '.join(each.name for each in found)}; name one")
-            if found:
-                return found[0]
-        name = job.__name__ if isinstance(job, type) else str(getattr(job, "name", job)).strip()
-        if name in self._specs and not isinstance(job, type):
-            return self._specs[name]
-        by_lower = {known.lower(): known for known in self._specs}
-        near = [by_lower[each] for each in difflib.get_close_matches(name.lower(), by_lower, 1)]
-        hint = f"did you mean {near[0]}?" if near and near[0] != name else f"it has {', '.join(self._specs) or 'none'}"
-        raise NotFound(f"the pool has no job {name!r}; {hint}")
+        return find_spec(self._specs, job)
 
     def _ledger_job(self, job: JobRef, verb: str) -> Spec:
         spec = self._spec(job)
@@ -240,32 +221,18 @@ class Deadpool:
             raise Refused(f"{spec.name} is an IntentJob and cannot be {verb}; insert a row of {spec.model.__name__}")
         return spec
 
-    def _change(self, spec: Spec, change: Callable[..., Any], *arguments: object) -> Any:
-        result = change(self._schema.open([spec]), *arguments)
+    def _change(self, spec: Spec, work: Callable[Concatenate[Database, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        result = work(self._schema.open([spec]), *args, **kwargs)
         hints.announce(self._database, spec)
         return result
 
-    def _running(self) -> Launch | None:
-        # A fork has none of its parent's threads.
-        return self._launch if self._launch and self._launch.pid == os.getpid() else None
-
-    def _start(self, event_loop: asyncio.AbstractEventLoop | None) -> Launch:
-        if self._running():
-            raise RuntimeError("this pool is already running")
-        for spec in self._specs.values():
-            if spec.isolation == "process":
-                spec.pickled()
-
-        def begin() -> Service:
-            return Service(Worker(self._schema.open(self._specs.values()), self._specs, self._options), event_loop)
-
-        self._launch = Launch(self._options, begin)
-        return self._launch
+    def _start(self, event_loop: asyncio.AbstractEventLoop | None = None) -> Launch:
+        return self._launcher.start(self._schema, self._specs, self._options, event_loop)
 
     def _work(self, *, until_drained: bool) -> None:
         signals = Signals()
         with signals.handled():
-            launch = self._start(None)
+            launch = self._start()
             signals.direct_at(launch)
             try:
                 launch.wait(until_drained=until_drained)

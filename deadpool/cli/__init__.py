@@ -9,7 +9,7 @@ import typer
 from deadpool.cli import preparing, seeing, steering, upcoming, working
 from deadpool.cli.loading import APP_VARIABLE, App
 from deadpool.cli.output import complain
-from deadpool.operations import EXPLAINED, explain
+from deadpool.frontend.words import EXPLAINED, explain
 
 COMMANDS = {
     "Work": {"run": working.run, "dashboard": working.dashboard},

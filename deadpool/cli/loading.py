@@ -12,9 +12,9 @@ from typing import Annotated
 
 import typer
 
+from deadpool.frontend.words import EXPLAINED
 from deadpool.model.errors import UsageError
 from deadpool.model.text import summarize
-from deadpool.operations import EXPLAINED
 from deadpool.pool import Deadpool
 
 APP_VARIABLE = "DEADPOOL_APP"

@@ -9,8 +9,9 @@ import typer
 
 from deadpool.cli.loading import App, AsJson, load
 from deadpool.cli.output import complain, print_json, say
+from deadpool.frontend.internals import Internals
+from deadpool.frontend.words import EXPLAINED, explain
 from deadpool.model.spec import Spec
-from deadpool.operations import EXPLAINED, Internals, explain
 from deadpool.schedules import Schedule, following
 
 

@@ -9,21 +9,21 @@ import typer
 
 from deadpool.cli.loading import App, AsJson, JobName, RowId, load
 from deadpool.cli.output import STATE_STYLES, print_json, print_table, say, styled
-from deadpool.model.intent import STATES
-from deadpool.model.records import AttemptRecord, JobStatus, Occurrence
-from deadpool.operations import (
-    Internals,
+from deadpool.frontend.internals import Internals
+from deadpool.frontend.times import read_time
+from deadpool.frontend.words import (
     block_text,
     count_text,
     duration_of,
     next_run_text,
     note_text,
-    read_time,
     relative_text,
     span_text,
     state_text,
     time_text,
 )
+from deadpool.model.intent import STATES
+from deadpool.model.records import AttemptRecord, JobStatus, Occurrence
 
 LONGEST_NOTE = 100
 

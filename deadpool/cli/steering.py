@@ -6,7 +6,8 @@ import typer
 
 from deadpool.cli.loading import App, JobName, RowId, load
 from deadpool.cli.output import complain, say
-from deadpool.operations import Internals, read_time
+from deadpool.frontend.internals import Internals
+from deadpool.frontend.times import read_time
 from deadpool.pool import Deadpool
 
 

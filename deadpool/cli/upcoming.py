@@ -9,9 +9,11 @@ import typer
 
 from deadpool.cli.loading import App, AsJson, JobName, load
 from deadpool.cli.output import complain, print_json, print_table, say, styled
+from deadpool.frontend.internals import Internals
+from deadpool.frontend.times import read_time
+from deadpool.frontend.words import schedule_text, time_text
 from deadpool.model.errors import Refused
 from deadpool.model.policies import MOST_AT_ONCE
-from deadpool.operations import Internals, read_time, schedule_text, time_text
 from deadpool.schedules import Schedule, following
 from deadpool.schedules.text import duration_text, instant_text
 from deadpool.schedules.zones import offset_at

@@ -13,8 +13,8 @@ import typer
 from deadpool.cli.loading import App, import_pool
 from deadpool.cli.output import say
 from deadpool.cli.progress import Tally
+from deadpool.frontend.internals import Internals
 from deadpool.model.errors import Refused, SetupError
-from deadpool.operations import Internals
 
 log = logging.getLogger("deadpool")
 

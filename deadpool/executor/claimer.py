@@ -2,18 +2,17 @@
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Mapping
 from datetime import datetime
 
 from deadpool.executor import verdicts
+from deadpool.executor.crew import Crew
 from deadpool.executor.holdings import Holdings
-from deadpool.executor.lane import HORIZON, Crew, Lane
+from deadpool.executor.lane import Lane
 from deadpool.executor.setting import Setting
 from deadpool.executor.turns import Turns
-from deadpool.model.intent import PENDING
 from deadpool.store import claims, placing
-from deadpool.store.queue import Claim
+from deadpool.store.grouping import grouped
 from deadpool.store.wants import Haul, Request, Want
 
 MOST_UNRECORDED = 2000
@@ -44,10 +43,10 @@ class Claimer:
             for lane in due
             if lane.spec.model is None and (lane in portions or (lane.news and lane.spec.skips_overlap))
         }
-        claims = [in_ledger] * bool(in_ledger) + [{lane: n} for lane, n in portions.items() if lane.spec.model]
-        for each in claims:
+        by_table = [in_ledger, *({lane: calls} for lane, calls in portions.items() if lane.spec.model)]
+        for each in filter(None, by_table):
             self._try_claim(each)
-        return bool(claims)
+        return any(by_table)
 
     def _portions(self, crew: Crew, lanes: list[Lane]) -> dict[Lane, int]:
         """How many calls each lane may claim. One that does not fit holds up the rest, and so cannot starve."""
@@ -69,12 +68,9 @@ class Claimer:
 
     def _try_claim(self, portions: dict[Lane, int]) -> None:
         for lane, calls in portions.items():
-            # Cleared first, so that a hint which comes during the claim is not lost.
-            lane.due, lane.news, lane.claiming = False, False, True
+            lane.begin_claim()
             if calls:
-                lane.last_turn = next(self._turn)
-                ahead = min(lane.spec.batch_size, int(lane.crew.size * HORIZON / lane.cost / 2))
-                lane.low_water = 0 if lane.spec.batched else ahead
+                lane.take_turn(next(self._turn))
         first = next(iter(portions))
         try:
             if first.spec.model:
@@ -100,8 +96,7 @@ class Claimer:
         for lane, want in zip(portions, wants, strict=True):
             lane.due, lane.blocked = lane.due or want.more, want.blocked
         for each in haul.skipped:
-            self._setting.reporter.outcomes(self._lanes[each.claim.job].spec, [each])
-            self._holdings.on_recorded(self._lanes[each.claim.job], [each])
+            self._holdings.announce(self._lanes[each.claim.job], [each])
 
     def _claim_intents(self, lane: Lane, calls: int) -> None:
         rows, turns = lane.spec.batch_size if lane.spec.batched else calls, self.turns.get(lane)
@@ -118,16 +113,12 @@ class Claimer:
         setting, holdings = self._setting, self._holdings
         request = Request(lane.queue, wants, rows, calls, setting.worker, setting.lease, holdings.takes_recovered)
         haul = claims.claim(setting.database, request)
-        by_job: dict[str, list[list[Claim]]] = defaultdict(list)
-        for call in haul.calls:
-            by_job[call[0].job].append(call)
-        for job, its_calls in by_job.items():
+        for job, its_calls in grouped(haul.calls, lambda call: call[0].job).items():
             holdings.accept(self._lanes[job], its_calls)
         return haul
 
     def _place(self, lane: Lane, since: datetime) -> bool:
         place = functools.partial(verdicts.placed, lane.spec)
         outcomes = placing.place_new(self._setting.database, lane.spec, since, place)
-        self._setting.reporter.outcomes(lane.spec, [each for each in outcomes if each.state != PENDING])
-        self._holdings.on_recorded(lane, outcomes)
+        self._holdings.announce(lane, outcomes)
         return bool(outcomes)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from deadpool.executor.launch import Launch
 from deadpool.model.errors import UsageError
 from deadpool.model.spec import Spec
-from deadpool.model.text import summarize
+from deadpool.model.text import headline
 from deadpool.store import registry, status
 from deadpool.store.schema import Schema
 
@@ -22,7 +22,7 @@ def problems(schema: Schema, specs: Collection[Spec], launch: Launch | None) -> 
     except UsageError as error:
         return [*found, str(error)]
     except Exception as error:
-        return [*found, f"the database is unreachable: {summarize(error).splitlines()[0]}"]
+        return [*found, f"the database is unreachable: {headline(error)}"]
     here, names = service and service.worker.setting.worker, {spec.name for spec in specs}
     found += [problem for peer in peers if peer.id != here and names & set(peer.jobs) for problem in peer.problems]
     overdue = [each for each in unserved if (each.lag or each.running) and not each.paused]

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from deadpool.executor import verdicts
-from deadpool.executor.attempt import CRASH, SHUTDOWN, TIMEOUT, WORKER_LOST, Attempt, Ending, Stop
+from deadpool.executor.attempt import SHUTDOWN, WORKER_LOST, Attempt, Ending, Stop
 from deadpool.executor.lane import Lane
 from deadpool.executor.recorder import Recorder
 from deadpool.executor.setting import Setting
-from deadpool.model.errors import WorkerLost
-from deadpool.model.intent import CANCELLED, PENDING
+from deadpool.model.errors import JobCancelled, WorkerLost
+from deadpool.model.intent import PENDING
 from deadpool.model.text import summarize
 from deadpool.store.loading import Lot
 from deadpool.store.outcomes import Outcome
@@ -110,6 +110,17 @@ class Holdings:
                 unstarted.append(lane.waiting.popleft())
         self._give_back(lane, unstarted)
 
+    def cancel_all(self) -> None:
+        """Tell all running code that the worker is stopping. Hooks that are seeing a row out are left to finish."""
+        for attempt in self.active():
+            if not attempt.cause:
+                attempt.interrupt(Stop(SHUTDOWN, JobCancelled("the worker is stopping")), self._clock.monotonic())
+
+    def announce(self, lane: Lane, outcomes: Sequence[Outcome]) -> None:
+        """Pass on outcomes that were written for rows which this worker never held."""
+        self._setting.reporter.outcomes(lane.spec, outcomes)
+        self.on_recorded(lane, outcomes)
+
     def lease_ends(self, attempt: Attempt) -> float:
         return attempt.renewed + self._setting.lease_seconds * SAFE_PART_OF_LEASE
 
@@ -135,37 +146,29 @@ class Holdings:
         elif ending.stop is None:
             waited_for = spec.limited or not spec.recoveries or attempt.claims[0] is self._recovered
             self.recorder.add(lane, ending.outcomes, urgent=waited_for or not lane.waiting)
-        elif outcomes := [each for claim in attempt.claims if (each := self._after_stop(attempt, claim, ending.stop))]:
-            now = self._clock.monotonic()
-            began = now if attempt.started is None else attempt.started
-            for each in outcomes:
-                each.began, each.duration, each.trace_id = began, now - began, attempt.trace_id
-            self.recorder.add(lane, outcomes, urgent=True)
+        else:
+            self._after_stop(attempt, ending.stop)
 
-    def _after_stop(self, attempt: Attempt, claim: Claim, stop: Stop) -> Outcome | None:
-        """The outcome for a stopped row, or None if the job's hooks have been asked for one."""
-        spec = attempt.lane.spec
-        if claim.cancelled:
-            return Outcome(claim, CANCELLED)
-        if cause := attempt.cause:  # The hooks themselves were stopped.
-            return verdicts.recovered(spec, claim, stop.error) or verdicts.failed(claim, cause.error, cause.reason)
-        if stop.reason == WORKER_LOST:
-            if outcome := verdicts.recovered(spec, claim, stop.error):
-                return outcome
-        elif stop.reason not in (TIMEOUT, CRASH):
-            if spec.recoveries:
-                return Outcome(claim, PENDING, stop.reason, spent=False)
-            stop = Stop(WORKER_LOST, WorkerLost(f"{stop.error}, and with recoveries = 0 it may not start again"))
-        self.follow_up(attempt.lane, claim, stop, attempt.renewed)
-        return None
+    def _after_stop(self, attempt: Attempt, stop: Stop) -> None:
+        now, outcomes = self._clock.monotonic(), []
+        began = now if attempt.started is None else attempt.started
+        for claim in attempt.claims:
+            verdict = verdicts.stopped(attempt.lane.spec, claim, stop, attempt.cause)
+            if isinstance(verdict, Stop):
+                self.follow_up(attempt.lane, claim, verdict, attempt.renewed)
+            else:
+                verdict.began, verdict.duration, verdict.trace_id = began, now - began, attempt.trace_id
+                outcomes.append(verdict)
+        if outcomes:
+            self.recorder.add(attempt.lane, outcomes, urgent=True)
 
     def _recorded(self, lane: Lane, written: Sequence[Outcome], lost: Sequence[Outcome]) -> None:
         self._setting.reporter.outcomes(lane.spec, written, lost)
-        recovered = self._recovered in self.attempts
+        held_recovered = self._recovered in self.attempts
         for each in itertools.chain(written, lost):
             self.attempts.pop(each.claim, None)
-        if recovered and self.takes_recovered:
-            lane.wake()
+        if held_recovered and self.takes_recovered:
+            lane.wake()  # The next recovered row may have been waiting for this one.
         self.on_recorded(lane, written)
         if not self.attempts:
             self.emptied.set()

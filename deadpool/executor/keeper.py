@@ -2,7 +2,6 @@
 
 import math
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 
 from deadpool.executor.attempt import Attempt
@@ -11,6 +10,7 @@ from deadpool.executor.host import taken
 from deadpool.executor.setting import Setting
 from deadpool.model.text import summarize
 from deadpool.store import leases
+from deadpool.store.grouping import grouped
 from deadpool.store.queue import Claim, Queue
 from deadpool.store.standing import Standing
 
@@ -37,12 +37,9 @@ class Keeper:
         held, now = self._holdings.attempts.copy(), clock.monotonic()
         everything, self._everything = self._everything, False
         unsettled, self._unsettled = self._unsettled, set()
-        due: dict[Queue, list[Claim]] = defaultdict(list)
-        for claim, attempt in held.items():
-            # Those that are nearly due go along, so that one statement serves many.
-            if everything or attempt in unsettled or now - attempt.renewed >= lease / 4:
-                due[attempt.lane.queue].append(claim)
-        for queue, claims in due.items():
+        # Those that are nearly due go along, so that one statement serves many.
+        due = [key for key, each in held.items() if everything or each in unsettled or now - each.renewed >= lease / 4]
+        for queue, claims in grouped(due, lambda claim: held[claim].lane.queue).items():
             for start in range(0, len(claims), GROUP):
                 self._renew(queue, {claim: held[claim] for claim in claims[start : start + GROUP]})
         if self._unsettled:

@@ -1,13 +1,15 @@
-"""What a worker knows of each job, and of the threads or tasks that the jobs share."""
+"""What a worker knows of each job."""
 
-import threading
 from collections import deque
-from collections.abc import Callable, Iterable
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 from deadpool.executor.attempt import Attempt
 from deadpool.model.spec import Spec
 from deadpool.store.queue import Queue
+
+if TYPE_CHECKING:
+    from deadpool.executor.crew import Crew
 
 HORIZON = 1.0
 """A worker claims only what it can start within about this many seconds."""
@@ -47,65 +49,18 @@ class Lane:
     def forget_pace(self) -> None:
         self._pace = None
 
+    def begin_claim(self) -> None:
+        # Cleared first, so that a hint which comes during the claim is not lost.
+        self.due, self.news, self.claiming = False, False, True
+
+    def take_turn(self, number: int) -> None:
+        self.last_turn = number
+        ahead = min(self.spec.batch_size, int(self.crew.size * HORIZON / self.cost / 2))
+        self.low_water = 0 if self.spec.batched else ahead
+
     def wake(self) -> None:
         self.due = self.news = True
 
     def wake_by(self, at: datetime | None) -> None:
         if at and (self.wake_at is None or at < self.wake_at):
             self.wake_at = at
-
-
-class Crew:
-    """Attempts that wait for, or run on, one set of threads or tasks. Jobs take turns at it."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.running: set[Attempt] = set()
-        self.on_work: Callable[[int], object] = lambda count: None
-        self.on_abandon: Callable[[], object] = lambda: None
-        self._follow_ups: deque[Attempt] = deque()
-        self._lanes: deque[Lane] = deque()
-        self._lock = threading.Lock()
-
-    def add(self, lane: Lane, attempts: Iterable[Attempt]) -> None:
-        with self._lock:
-            lane.waiting.extend(attempts)
-            if lane not in self._lanes:
-                self._lanes.append(lane)
-        self.on_work(len(lane.waiting))
-
-    def add_follow_up(self, attempt: Attempt) -> None:
-        self._follow_ups.append(attempt)
-        self.on_work(1)
-
-    def take(self) -> Attempt | None:
-        """The next attempt to run. Each deque call is atomic, so threads need not queue on a lock for every row."""
-        while self._follow_ups or self._lanes:
-            lane = None
-            try:
-                if self._follow_ups:
-                    return self._follow_ups.popleft()
-                lane = self._lanes[0]
-                self._lanes.rotate(-1)
-                return lane.waiting.popleft()
-            except IndexError:
-                self._drop_if_empty(lane)
-        return None
-
-    def waiting_lanes(self) -> list[Lane]:
-        return [lane for lane in self._lanes.copy() if lane.waiting]
-
-    def room(self, now: float) -> float:
-        """The seconds of work that could still be started within the horizon."""
-        waiting = sum(len(lane.waiting) * lane.cost for lane in self.waiting_lanes())
-        running = sum(
-            min(max(each.lane.cost, now - (now if each.started is None else each.started)), HORIZON)
-            for each in self.running.copy()
-        )
-        return self.size * HORIZON - waiting - running
-
-    def _drop_if_empty(self, lane: Lane | None) -> None:
-        with self._lock:
-            if lane and not lane.waiting:
-                # Not deque.remove, which fails if another thread rotates meanwhile.
-                self._lanes = deque(each for each in self._lanes.copy() if each is not lane)

@@ -1,16 +1,47 @@
-"""Starting a worker once the application is ready, and blocking until a signal ends it."""
+"""Starting a worker once the application is ready, and blocking until it is to stop."""
 
 import logging
 import os
-import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from asyncio import AbstractEventLoop
+from collections.abc import Callable, Mapping
 
 from deadpool.executor.service import Service
 from deadpool.executor.setting import Options
+from deadpool.executor.worker import Worker
+from deadpool.model.spec import Spec
+from deadpool.store.schema import Schema
 
 log = logging.getLogger("deadpool")
+
+
+class Launcher:
+    """Holds the one launch that a pool may have running."""
+
+    def __init__(self) -> None:
+        self._launch: Launch | None = None
+        self._pid = os.getpid()
+
+    @property
+    def running(self) -> "Launch | None":
+        return self._launch if self._pid == os.getpid() else None  # A fork has none of its parent's threads.
+
+    def start(
+        self, schema: Schema, specs: Mapping[str, Spec], options: Options, event_loop: AbstractEventLoop | None
+    ) -> "Launch":
+        if self.running:
+            raise RuntimeError("this pool is already running")
+        for spec in specs.values():
+            if spec.isolation == "process":
+                spec.pickled()
+        launch = Launch(options, lambda: Service(Worker(schema.open(specs.values()), specs, options), event_loop))
+        self._launch, self._pid = launch, os.getpid()
+        return launch
+
+    def stop(self) -> None:
+        if launch := self.running:
+            launch.stop()
+            self._launch = None
 
 
 class Launch:
@@ -18,7 +49,6 @@ class Launch:
 
     def __init__(self, options: Options, begin: Callable[[], Service]) -> None:
         self._options, self._begin = options, begin
-        self.pid = os.getpid()
         self.service: Service | None = None
         self.problem: str | None = None
         self.stopping = False
@@ -66,33 +96,3 @@ class Launch:
                 except Exception as error:
                     self.problem = f"the worker cannot start: {error}"
                     log.exception("the worker cannot start, and will try again")
-
-
-class Signals:
-    """SIGINT and SIGTERM as a request to stop; a second one ends the wait for running work."""
-
-    def __init__(self) -> None:
-        self._launch: Launch | None = None
-        self._received = 0
-
-    def direct_at(self, launch: Launch) -> None:
-        self._launch = launch
-        launch.stopping |= bool(self._received)
-
-    @contextmanager
-    def handled(self) -> Iterator[None]:
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        names = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
-        earlier = {name: signal.signal(name, self._receive) for name in names}
-        try:
-            yield
-        finally:
-            for name, handler in earlier.items():
-                signal.signal(name, handler)
-
-    def _receive(self, *_: object) -> None:
-        self._received += 1
-        if self._launch:
-            self._launch.stopping = True
-            if self._received == 2:
-                self._launch.hurry.set()

@@ -2,7 +2,6 @@
 
 import math
 import threading
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 
@@ -16,6 +15,7 @@ from deadpool.executor.recovery import Recovery
 from deadpool.executor.setting import Setting
 from deadpool.model.intent import PENDING
 from deadpool.store import hints
+from deadpool.store.grouping import grouped
 from deadpool.store.outcomes import Outcome
 from deadpool.store.survey import Findings, Survey
 
@@ -29,9 +29,7 @@ class Loop:
     ) -> None:
         self._setting, self._clock, self._holdings, self._keeper = setting, setting.clock, holdings, keeper
         self._lanes = lanes
-        self._topics: dict[int, list[Lane]] = defaultdict(list)
-        for lane in lanes.values():
-            self._topics[hints.topic_of(lane.spec, setting.database)].append(lane)
+        self._topics = grouped(lanes.values(), lambda lane: hints.topic_of(lane.spec, setting.database))
         self._sharing_keys = [lane for lane in lanes.values() if lane.spec.concurrency and lane.spec.concurrency.key]
         self._survey = Survey(setting.database, list(dict.fromkeys(lane.queue for lane in lanes.values())))
         self.planner = Planner(setting, started_at)
@@ -47,22 +45,14 @@ class Loop:
 
     def step(self) -> float:
         """Do what is due. Returns the seconds until more is known to be, apart from the next poll."""
-        self._wake_timers()
-        database = self._setting.database
-        survey_at = min(self._survey_at, self._recovery.second_look())
         try:
-            if self.drains.need_survey() or self._clock.monotonic() >= survey_at:
-                self._take_survey()
-            for job in self.planner.step():
-                self._lanes[job].wake()
-            self._hand_back_stale()
-            if self.claimer.step():
-                return 0
+            claimed = self._turn()
         except Exception:
             self.drains.doubt()
             raise
-        errors = self.errors.values()
-        if self.claimer.contention or any(map(database.is_outage, errors)) or any(map(database.is_contention, errors)):
+        if claimed:
+            return 0
+        if self.claimer.contention or any(map(self._setting.database.is_passing, self.errors.values())):
             self.drains.doubt()
         wait = self._until_known_work()
         if wait > 0 and self._recovery.second_look() == math.inf:
@@ -87,6 +77,15 @@ class Loop:
             # Hints that follow this one closely are not sent, and a row may be for later.
             self.look_soon()
             self._ring()
+
+    def _turn(self) -> bool:
+        self._wake_timers()
+        if self.drains.need_survey() or self._clock.monotonic() >= min(self._survey_at, self._recovery.second_look()):
+            self._take_survey()
+        for job in self.planner.step():
+            self._lanes[job].wake()
+        self._hand_back_stale()
+        return self.claimer.step()
 
     def _take_survey(self) -> None:
         self._survey_at = self._clock.monotonic() + self._setting.poll_seconds

@@ -2,12 +2,14 @@
 
 import math
 import threading
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from deadpool.executor.lane import Lane
 from deadpool.executor.setting import Setting
 from deadpool.store import outcomes as store
+from deadpool.store.grouping import grouped
 from deadpool.store.outcomes import Outcome
 from deadpool.store.queue import Queue
 
@@ -15,6 +17,7 @@ LINGER = 0.04
 GROUP = 500
 LARGEST_GROUP = 10_000
 RETRY_AFTER = 0.1
+_JOB = attrgetter("claim.job")
 
 Entry = tuple[Lane, Sequence[Outcome]]
 
@@ -56,10 +59,7 @@ class Recorder:
             fresh.append(self._fresh.popleft())
             rows += len(fresh[-1][1])
         for entries in (fresh, again):
-            by_queue: dict[Queue, list[Entry]] = defaultdict(list)
-            for entry in entries:
-                by_queue[entry[0].queue].append(entry)
-            for queue, group in by_queue.items():
+            for queue, group in grouped(entries, lambda entry: entry[0].queue).items():
                 self._write(queue, group, again=entries is again)
         return bool(fresh)
 
@@ -71,7 +71,7 @@ class Recorder:
             receipt = store.record(database, queue, outcomes, again=again)
         except Exception as error:
             self._setting.reporter.trouble("recording outcomes", error)
-            if database.is_outage(error) or database.is_contention(error):
+            if database.is_passing(error):
                 self._again += entries
                 return
             if len(outcomes) > 1:
@@ -81,13 +81,6 @@ class Recorder:
                 return
             receipt = store.Receipt(lost=outcomes)
         self._again += [(lanes[each.claim.job], [each]) for each in receipt.locked]
-        if len(lanes) == 1:
-            self._done(entries[0][0], receipt.written, receipt.lost)
-            return
-        by_job: dict[str, store.Receipt] = defaultdict(store.Receipt)
-        for each in receipt.written:
-            by_job[each.claim.job].written.append(each)
-        for each in receipt.lost:
-            by_job[each.claim.job].lost.append(each)
-        for job, part in by_job.items():
-            self._done(lanes[job], part.written, part.lost)
+        written, lost = grouped(receipt.written, _JOB), grouped(receipt.lost, _JOB)
+        for job in written | lost:
+            self._done(lanes[job], written.get(job, ()), lost.get(job, ()))

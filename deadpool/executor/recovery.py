@@ -12,13 +12,9 @@ from deadpool.executor.holdings import Holdings
 from deadpool.executor.lane import Lane
 from deadpool.executor.setting import Setting
 from deadpool.model.errors import WorkerLost
-from deadpool.model.intent import CANCELLED
 from deadpool.store import leases
 from deadpool.store.outcomes import Outcome
 from deadpool.store.queue import Claim, Queue
-
-TRIES_AT_GIVING_UP = 3
-"""If this many workers die in turn with a row whose recoveries are spent, it fails without the job's hooks."""
 
 Sighting = tuple[Any, int, datetime]
 
@@ -54,7 +50,7 @@ class Recovery:
             for each in expired:
                 sighting = (each.claim.key, each.claim.version, each.lease_until)
                 if now >= before.get(sighting, now) + setting.lease_seconds / 3:
-                    ripe.append((each.claim, self._outcome(each.claim)))
+                    ripe.append((each.claim, verdicts.orphaned(self._lanes[each.claim.job].spec, each.claim)))
                 else:
                     seen[sighting] = before.get(sighting, now)
             return [outcome for _, outcome in ripe if outcome], [claim for claim, outcome in ripe if not outcome]
@@ -62,19 +58,8 @@ class Recovery:
         ended, taken = leases.recover(setting.database, queue, jobs, decide, setting.worker, setting.lease)
         self._seen[queue] = seen
         for each in ended:
-            lane = self._lanes[each.claim.job]
-            setting.reporter.outcomes(lane.spec, [each])
-            self._holdings.on_recorded(lane, [each])
+            self._holdings.announce(self._lanes[each.claim.job], [each])
         for claim in taken:
             lane = self._lanes[claim.job]
             error = WorkerLost(f"its worker died, and its {lane.spec.recoveries} recoveries are spent")
             self._holdings.follow_up(lane, claim, Stop(WORKER_LOST, error), setting.clock.monotonic())
-
-    def _outcome(self, claim: Claim) -> Outcome | None:
-        """What becomes of the row, or None if that is for the job's hooks to say."""
-        spec, error = self._lanes[claim.job].spec, WorkerLost(f"worker {claim.worker} stopped renewing its lease")
-        if claim.cancelled:
-            return Outcome(claim, CANCELLED)
-        if claim.recoveries >= spec.recoveries + TRIES_AT_GIVING_UP:
-            return verdicts.failed(claim, error, WORKER_LOST)
-        return verdicts.recovered(spec, claim, error)

@@ -9,7 +9,7 @@ from deadpool.executor import logs
 from deadpool.model.intent import DONE, FAILED
 from deadpool.model.records import Event
 from deadpool.model.spec import Spec
-from deadpool.model.text import summarize
+from deadpool.model.text import headline
 from deadpool.store.clock import Clock
 from deadpool.store.outcomes import Outcome
 
@@ -41,38 +41,43 @@ class Reporter:
     def trouble(self, what: str, error: Exception, job: str | None = None) -> None:
         """Log an error that the worker carries on from. One that persists is logged once a minute."""
         self.on_error(error, False)
-        summary, now = summarize(error).partition("\n")[0], self._clock.monotonic()
+        summary, now = headline(error), self._clock.monotonic()
         before, logged = self._troubles.get(what, ("", 0.0))
         if summary != before or now - logged >= REPEAT_AFTER:
             self._troubles[what] = summary, now
             logs.write(logging.ERROR, "%s failed: %s", what, summary, error=error, fields={"job": job} if job else None)
 
     def _tell(self, spec: Spec, outcome: Outcome, state: str, routine: int) -> None:
-        claim, reason = outcome.claim, None if state == LOST else outcome.reason
         if outcome.exception and state != LOST:
             self.on_error(outcome.exception, state == FAILED)
-        troubling = outcome.error or state == LOST or reason == "misfire"
-        level = logging.ERROR if state == FAILED else logging.WARNING if troubling else routine
-        how = (
-            state + (f" ({reason})" if reason else "") + (f": {outcome.error.splitlines()[0]}" if outcome.error else "")
-        )
-        cause: dict[str, Any] = {"error": outcome.exception, "trace": outcome.error} if state == FAILED else {}
-        line = claim.job, claim.key, claim.attempt, how
-        logs.write(level, "%s %s, attempt %d: %s", *line, fields=logs.fields_of(claim), **cause)
-        if not self._listeners:
-            return
-        event = Event(
-            job=claim.job,
-            id=claim.key,
-            state=state,
-            reason=reason,
-            attempt=claim.attempt,
-            scheduled_for=claim.scheduled_for.astimezone(spec.zone),
-            duration=None if outcome.duration is None else timedelta(seconds=outcome.duration),
-            error=outcome.error,
-        )
+        event = _event(spec, outcome, state)
+        _log(event, outcome, routine)
         for listener in self._listeners:
             try:
                 listener(event)
             except Exception as error:
-                self.trouble("on_event", error, claim.job)
+                self.trouble("on_event", error, event.job)
+
+
+def _event(spec: Spec, outcome: Outcome, state: str) -> Event:
+    claim = outcome.claim
+    return Event(
+        job=claim.job,
+        id=claim.key,
+        state=state,
+        reason=None if state == LOST else outcome.reason,
+        attempt=claim.attempt,
+        scheduled_for=claim.scheduled_for.astimezone(spec.zone),
+        duration=None if outcome.duration is None else timedelta(seconds=outcome.duration),
+        error=outcome.error,
+    )
+
+
+def _log(event: Event, outcome: Outcome, routine: int) -> None:
+    troubling = event.error or event.state == LOST or event.reason == "misfire"
+    level = logging.ERROR if event.state == FAILED else logging.WARNING if troubling else routine
+    how = event.state + (f" ({event.reason})" if event.reason else "")
+    how += f": {event.error.splitlines()[0]}" if event.error else ""
+    cause: dict[str, Any] = {"error": outcome.exception, "trace": event.error} if event.state == FAILED else {}
+    line = event.job, event.id, event.attempt, how
+    logs.write(level, "%s %s, attempt %d: %s", *line, fields=logs.fields_of(outcome.claim), **cause)

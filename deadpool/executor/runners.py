@@ -7,15 +7,15 @@ from collections.abc import Callable
 
 from deadpool.executor.attempt import Attempt, Ending
 from deadpool.executor.children import Child
-from deadpool.executor.execution import Execution
+from deadpool.executor.crew import Crew
+from deadpool.executor.execution import execute
 from deadpool.executor.holdings import Holdings
-from deadpool.executor.lane import Crew
 from deadpool.executor.setting import Setting
 from deadpool.store import bridge
 
 
-def execute(setting: Setting, attempt: Attempt) -> Ending:
-    return Execution(attempt.lane.spec, setting.database, setting.lease, attempt).execute()
+def _execute_here(setting: Setting, attempt: Attempt) -> Ending:
+    return execute(attempt.lane.spec, setting.database, setting.lease, attempt)
 
 
 class Threads:
@@ -56,7 +56,7 @@ class Threads:
         # Hooks that follow a kill run here: the child may be what is broken.
         if attempt.lane.spec.isolation == "process" and not attempt.cause:
             return self._in_child(attempt)
-        return execute(self._setting, attempt)
+        return _execute_here(self._setting, attempt)
 
     def _in_child(self, attempt: Attempt) -> Ending:
         try:
@@ -111,7 +111,7 @@ class Tasks:
         task = asyncio.current_task()
         assert task is not None
         attempt.on_stop = lambda: self._soon(lambda: attempt.on_stop and task.cancel())
-        return execute(self._setting, attempt)
+        return _execute_here(self._setting, attempt)
 
     def _ended(self, task: asyncio.Task[bool]) -> None:
         self._tasks.discard(task)

@@ -1,27 +1,53 @@
-"""Asks the job what becomes of a row. Nothing here decides for it."""
+"""What a job's declared policy makes of a row when none of its code is running."""
 
-import logging
 from datetime import datetime, timedelta
-from typing import Any
 
-from deadpool.executor import logs
-from deadpool.executor.attempt import WORKER_LOST, Stop
-from deadpool.executor.host import RunHost
-from deadpool.model.errors import LONGEST_WAIT, GiveUp, PolicyError, Snooze
-from deadpool.model.intent import FAILED, PENDING, SKIPPED
-from deadpool.model.run import Run
+from deadpool.executor.attempt import CRASH, TIMEOUT, WORKER_LOST, Stop
+from deadpool.model.errors import PolicyError, WorkerLost
+from deadpool.model.intent import CANCELLED, FAILED, PENDING, SKIPPED
 from deadpool.model.spec import Spec
-from deadpool.model.text import describe, from_json
-from deadpool.schedules import Schedule, following, zone_of
+from deadpool.model.text import describe
+from deadpool.schedules import Schedule, following
 from deadpool.store.outcomes import Outcome
 from deadpool.store.queue import Claim
+
+TRIES_AT_GIVING_UP = 3
+"""If this many workers die in turn with a row whose recoveries are spent, it fails without the job's hooks."""
 
 
 def failed(claim: Claim, error: BaseException, reason: str = "error") -> Outcome:
     return Outcome(claim, FAILED, reason, describe(error), exception=error)
 
 
-def recovered(spec: Spec, claim: Claim, error: Exception) -> Outcome | None:
+def orphaned(spec: Spec, claim: Claim) -> Outcome | None:
+    """What becomes of a row whose worker died, or None if that is for the job's hooks to say."""
+    error = WorkerLost(f"worker {claim.worker} stopped renewing its lease")
+    if claim.cancelled:
+        return Outcome(claim, CANCELLED)
+    if claim.recoveries >= spec.recoveries + TRIES_AT_GIVING_UP:
+        return failed(claim, error, WORKER_LOST)
+    return _recovered(spec, claim, error)
+
+
+def stopped(spec: Spec, claim: Claim, stop: Stop, cause: Stop | None) -> Outcome | Stop:
+    """What becomes of a row whose attempt was stopped, or else the stop to put to the job's hooks.
+
+    With a `cause`, it was those hooks that were stopped.
+    """
+    if claim.cancelled:
+        return Outcome(claim, CANCELLED)
+    if cause:
+        return _recovered(spec, claim, stop.error) or failed(claim, cause.error, cause.reason)
+    if stop.reason in (TIMEOUT, CRASH):
+        return stop
+    if stop.reason == WORKER_LOST:
+        return _recovered(spec, claim, stop.error) or stop
+    if spec.recoveries:
+        return Outcome(claim, PENDING, stop.reason, spent=False)
+    return Stop(WORKER_LOST, WorkerLost(f"{stop.error}, and with recoveries = 0 it may not start again"))
+
+
+def _recovered(spec: Spec, claim: Claim, error: Exception) -> Outcome | None:
     """The outcome that starts an interrupted row again, if the job's `recoveries` allow one more."""
     if claim.recoveries >= spec.recoveries:
         return None
@@ -45,77 +71,8 @@ def placed(spec: Spec, claim: Claim, unreadable: Exception | None) -> Outcome:
         at = following(schedule, at) if at and isinstance(schedule, Schedule) else at
     except Exception as error:
         return failed(claim, error)
-    return Outcome(claim, PENDING, due_at=at) if at else Outcome(claim, SKIPPED, error="its schedule has ended")
-
-
-class Verdicts(RunHost):
-    """The job's hooks, called for one row at a time."""
-
-    def run_for(self, claim: Claim) -> Run:
-        own = recurrence_of(self.spec, claim) if "recurrence" in self.spec.hooks and claim.row is not None else None
-        scheduled_for = claim.scheduled_for.astimezone(zone_of(own) if own else self.spec.zone)
-        run = Run(self, claim.key, claim.job, scheduled_for, claim.claimed_at, claim.attempt, claim.origin)
-        if self.spec.model is None:
-            run.payload, run.state = from_json(claim.payload), from_json(claim.checkpoint)
-        run._recoveries, run._first_started_at = claim.recoveries, claim.first_started_at
-        return run
-
-    def ask(self, hook: str, claim: Claim, run: Run, *rest: object) -> Any:
-        row = (claim.row,) if self.spec.model else ()
-        return self.call(getattr(self.spec.job, hook), *row, run, *rest)
-
-    def after_error(self, claim: Claim, error: BaseException, reason: str = "error") -> Outcome:
-        """The outcome for a row whose code raised, or was stopped."""
-        if isinstance(error, Snooze):
-            return Outcome(claim, PENDING, "snooze", due_at=self._after(error.wait), spent=False)
-        outcome = failed(claim, error, "gave_up" if isinstance(error, GiveUp) else reason)
-        try:
-            run = self.run_for(claim)
-            wait = None if outcome.reason in ("gave_up", WORKER_LOST) else self.ask("handle_failure", claim, run, error)
-            if not isinstance(wait, timedelta | None):
-                raise PolicyError(f"{self.spec.name}.handle_failure returned {wait!r}; return a timedelta or None")
-        except Exception as hook_error:
-            self.hook_failed("handle_failure", claim, hook_error)
-            wait, run = None, None
-        if wait is not None:
-            outcome.state, outcome.due_at = PENDING, self._after(wait)
-        elif "gave_up" in self.spec.hooks:
-            self._give_up(claim, run, error)
-        return outcome
-
-    def after_stop(self, claim: Claim, stop: Stop) -> Outcome:
-        outcome = self.after_error(claim, stop.error, stop.reason)
-        if stop.reason == WORKER_LOST:
-            outcome.recoveries = min(claim.recoveries, self.spec.recoveries)
-        return outcome
-
-    def recur(self, outcome: Outcome) -> None:
-        """Send a row that has ended on to the next instant of its own schedule."""
-        claim = outcome.claim
-        if outcome.state == PENDING or claim.row is None:
-            return
-        try:
-            if schedule := recurrence_of(self.spec, claim):
-                outcome.recurs_at = following(schedule, max(claim.scheduled_for, self.now()))
-        except Exception as error:
-            outcome.state, outcome.reason, outcome.error, outcome.exception = FAILED, "error", describe(error), error
-
-    def hook_failed(self, hook: str, claim: Claim, error: Exception) -> None:
-        if self.control.stop or self.workspace.link_failed:
-            raise error
-        fields = logs.fields_of(claim)
-        logs.write(logging.ERROR, "%s.%s raised for row %s", claim.job, hook, claim.key, error=error, fields=fields)
-
-    def _give_up(self, claim: Claim, run: Run | None, error: BaseException) -> None:
-        # Its writes commit with the outcome, so a crash cannot leave a failed row whose gave_up was never called.
-        session = self.workspace
-        savepoint = self.on_session(session.begin_nested) if session.has_work else None
-        try:
-            self.ask("gave_up", claim, run or self.run_for(claim), error)
-            self.on_session(savepoint.commit if savepoint else session.flush)
-        except Exception as hook_error:
-            self.hook_failed("gave_up", claim, hook_error)
-            self.on_session(savepoint.rollback if savepoint else session.rollback)
-
-    def _after(self, wait: timedelta) -> datetime:
-        return self.now() + min(max(wait, timedelta(0)), LONGEST_WAIT)
+    return (
+        Outcome(claim, PENDING, due_at=at, spent=False)
+        if at
+        else Outcome(claim, SKIPPED, error="its schedule has ended")
+    )

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 from deadpool.executor import logs
 from deadpool.executor.attempt import SHUTDOWN, TIMEOUT, WORKER_LOST, Attempt, Stop
+from deadpool.executor.crew import Crew
 from deadpool.executor.holdings import Holdings
-from deadpool.executor.lane import Crew
 from deadpool.executor.setting import Setting
 from deadpool.model.errors import JobCancelled, JobTimeout
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 
-from deadpool.executor.chores import Heartbeat, Sweeper
+from deadpool.executor.crew import Crew
+from deadpool.executor.heartbeat import Heartbeat
 from deadpool.executor.holdings import Holdings
 from deadpool.executor.keeper import Keeper
-from deadpool.executor.lane import Crew, Lane
+from deadpool.executor.lane import Lane
 from deadpool.executor.loop import Loop
 from deadpool.executor.setting import Options, Setting
+from deadpool.executor.sweeper import Sweeper
 from deadpool.executor.watchdog import Watchdog
 from deadpool.model.spec import Spec
-from deadpool.model.text import summarize
+from deadpool.model.text import headline
 from deadpool.store import registry
 from deadpool.store.database import Database
 from deadpool.store.queue import queue_of
@@ -44,6 +46,11 @@ class Worker:
         self._last_good_pass = self.setting.clock.monotonic()
         return wait
 
+    def hand_back(self) -> None:
+        """Return all the rows that have not started."""
+        for lane in self.lanes.values():
+            self.holdings.hand_back(lane)
+
     def problems(self) -> list[str]:
         """What is wrong with this worker, a sentence each."""
         setting, found = self.setting, []
@@ -58,9 +65,7 @@ class Worker:
             "reading": loop.errors,
             "claiming from": loop.claimer.errors,
         }.items():
-            found += [
-                f"{what} {name} fails: {summarize(error).splitlines()[0]}" for name, error in errors.copy().items()
-            ]
+            found += [f"{what} {name} fails: {headline(error)}" for name, error in errors.copy().items()]
         return [f"worker {setting.worker}: {problem}" for problem in found]
 
     def _show_abandoned(self) -> None:

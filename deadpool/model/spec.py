@@ -2,7 +2,6 @@
 
 import inspect
 import pickle
-from collections.abc import Iterable
 from datetime import UTC, tzinfo
 from typing import Any, get_args
 
@@ -69,25 +68,6 @@ class Spec:
                 f'{self.name} has isolation = "process" but cannot be pickled ({error}); '
                 "define it at module level, and open clients and locks inside perform"
             ) from error
-
-
-def read_specs(jobs: Iterable[Job | IntentJob[Any]]) -> dict[str, Spec]:
-    """The jobs of one pool by name, checked against each other."""
-    specs: dict[str, Spec] = {}
-    tables: dict[object, Spec] = {}
-    keys: dict[str, tuple[str, int]] = {}
-    for spec in map(Spec, jobs):
-        if specs.setdefault(spec.name, spec) is not spec:
-            raise PolicyError(f'two jobs are named {spec.name!r}; register one as job.using(name="...")')
-        if spec.model and (first := tables.setdefault(spec.model, spec)) is not spec:
-            raise PolicyError(f"{first.name} and {spec.name} both work on {spec.model.__name__}; one table has one job")
-        if (limit := spec.concurrency) and limit.key:
-            other, n = keys.setdefault(limit.key, (spec.name, limit.n))
-            if n != limit.n:
-                raise PolicyError(
-                    f"{other} and {spec.name} share the key {limit.key!r} but allow {n} and {limit.n}; use one number"
-                )
-    return specs
 
 
 def _model_of(job: IntentJob[Any]) -> type[Intent]:

@@ -41,6 +41,11 @@ def summarize(error: BaseException) -> str:
     return _storable(f"{type(error).__name__}: {message}".removesuffix(": "), LONGEST_SUMMARY)
 
 
+def headline(error: BaseException) -> str:
+    """The first line of the error's summary."""
+    return summarize(error).partition("\n")[0]
+
+
 def describe(error: BaseException) -> str:
     """The error's summary, then its traceback, from the job's own first frame."""
     if error.__traceback__ is None and error.__cause__ is None:

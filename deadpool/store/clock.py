@@ -24,6 +24,10 @@ class Clock:
     def time_at(self, monotonic: float) -> datetime:
         return self.now() - timedelta(seconds=self.monotonic() - monotonic)
 
+    def set(self, now: datetime) -> None:
+        """Take the time from another clock."""
+        self.read(lambda: now)
+
     def read(self, ask_database: Callable[[], datetime]) -> datetime:
         """The time now, set by a fresh reading."""
         asked = time.monotonic()

@@ -15,10 +15,11 @@ from sqlalchemy.orm import Session
 from deadpool.executor.worker import Worker
 from deadpool.model.job import IntentJob, Job
 from deadpool.model.policies import is_span
-from deadpool.model.spec import read_specs
+from deadpool.model.roster import read_specs
 from deadpool.pool import Deadpool
 from deadpool.schedules import utc
 from deadpool.store.engines import is_in_memory, read_url
+from deadpool.store.queue import queue_of
 from deadpool.store.stamping import Stamper
 from deadpool.testing.histories import Fault
 from deadpool.testing.virtual import Stage, VirtualClock
@@ -54,8 +55,9 @@ class Simulation:
         self.pool = self._build_pool(list(jobs), database)
         """The pool, for asking, steering and seeing. Do not start it."""
         specs = self.pool._specs.values()
-        for each in {metadata, *(spec.model.metadata for spec in specs if spec.model and not metadata)} - {None}:  # type: ignore[attr-defined]
-            each.create_all(self.pool._database.application)  # type: ignore[union-attr]
+        of_intents = (queue_of(spec, self.pool._database.dialect).table.metadata for spec in specs if spec.model)
+        for each in filter(None, dict.fromkeys([metadata, *of_intents])):
+            each.create_all(self.pool._database.application)
         self._stamper = Stamper(self.pool._schema.open(specs), specs)
         self._stage = self._start_worker()
         self._cleanup.callback(lambda: self._stage.clear())
@@ -91,10 +93,8 @@ class Simulation:
             if self.now >= end:
                 break
             # At least a microsecond, or a wait that rounds down to nothing would never end.
-            self._clock.time += max(
-                timedelta(seconds=min(wait, (end - self.now).total_seconds())), timedelta.resolution
-            )
-            self._clock.time = min(self.now, end)
+            step = max(timedelta(seconds=min(wait, (end - self.now).total_seconds())), timedelta.resolution)
+            self._clock.time = min(self.now + step, end)
         self._stage.worker.heartbeat.step()
         while self._stage.worker.sweeper.sweep():
             pass
@@ -104,9 +104,8 @@ class Simulation:
         """Stop the worker, let this much time pass, and start a new one, which acts at the next `advance`."""
         stage, holdings = self._stage, self._stage.worker.holdings
         self._stamper.stamp()
-        for lane in stage.worker.lanes.values():
-            holdings.hand_back(lane)
-        stage.stop_all()
+        stage.worker.hand_back()
+        holdings.cancel_all()
         while stage.run() | holdings.recorder.flush():
             pass
         self._clock.time += _checked(span)

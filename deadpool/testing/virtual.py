@@ -10,9 +10,10 @@ from greenlet import getcurrent, greenlet
 
 from deadpool.executor.attempt import SHUTDOWN, Attempt, Ending, Stop
 from deadpool.executor.execution import Execution
+from deadpool.executor.hooks import Hooks
+from deadpool.executor.host import RunHost
 from deadpool.executor.worker import Worker
 from deadpool.model.errors import JobCancelled
-from deadpool.model.run import Run
 from deadpool.store import bridge
 from deadpool.store.clock import Clock
 from deadpool.store.queue import Claim
@@ -63,12 +64,6 @@ class Stage:
         now = self.worker.setting.clock.now()
         return min(((until - now).total_seconds() for _, until in self._sleepers.values()), default=math.inf)
 
-    def stop_all(self) -> None:
-        """Tell all running code to stop, as a worker does whose time to shut down is up."""
-        for attempt in self.worker.holdings.active():
-            if not attempt.cause:
-                attempt.interrupt(Stop(SHUTDOWN, JobCancelled("the worker is stopping")), math.inf)
-
     def crash(self) -> None:
         """From here on nothing of this worker's is committed."""
         self.crashed = True
@@ -89,27 +84,33 @@ class Stage:
             current.parent.switch()
 
     def _execute(self, attempt: Attempt) -> Ending:
-        execution = _Staged(self, attempt)
+        execution = Execution(_StagedHooks(self, attempt))
         if attempt.lane.spec.is_async:
             return self.event_loop.run(bridge.greenlet_spawn(execution.execute))
         return execution.execute()
 
 
-class _Staged(Execution):
+class _StagedHost(RunHost):
     def __init__(self, stage: Stage, attempt: Attempt) -> None:
         setting = stage.worker.setting
         super().__init__(attempt.lane.spec, setting.database, setting.lease, attempt)
-        self._stage, self._staged = stage, attempt
+        self._stage, self._attempt = stage, attempt
 
     def wait(self, seconds: float) -> None:
-        self._stage.sleep(self._staged, seconds)
+        self._stage.sleep(self._attempt, seconds)
 
-    def perform(self, claims: list[Claim], run: Run) -> dict[Claim, Exception]:
+
+class _StagedHooks(Hooks):
+    def __init__(self, stage: Stage, attempt: Attempt) -> None:
+        super().__init__(_StagedHost(stage, attempt))
+        self._stage = stage
+
+    def perform(self, claims: list[Claim]) -> dict[Claim, Exception]:
         when = self._stage.crashes.pop(0) if self._stage.crashes else None
         try:
             if when == "before":
                 raise JobCancelled("the worker has crashed")
-            return super().perform(claims, run)
+            return super().perform(claims)
         except AssertionError as error:
             self._stage.worker.setting.reporter.on_error(error, False)
             raise

@@ -13,9 +13,10 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from deadpool.executor.reporter import LOST
+from deadpool.frontend.internals import Internals
+from deadpool.frontend.words import EXPLAINED
 from deadpool.model.intent import DONE, FAILED
 from deadpool.model.records import Event, JobStatus
-from deadpool.operations import EXPLAINED, Internals
 from deadpool.pool import Deadpool
 
 # Not "job", which Prometheus keeps for the name of the scrape.

@@ -6,11 +6,13 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
+from deadpool.frontend.internals import Internals
+from deadpool.frontend.times import read_time
+from deadpool.frontend.words import explain
 from deadpool.model.errors import NotFound, Refused
 from deadpool.model.intent import ENDED, STATES
 from deadpool.model.records import Occurrence
 from deadpool.model.spec import Spec
-from deadpool.operations import Internals, explain, read_time
 from deadpool.pool import Deadpool
 from deadpool.web.policy import policy_of
 from deadpool.web.rendering import TEMPLATES, link

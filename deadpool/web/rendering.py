@@ -6,7 +6,7 @@ from urllib.parse import quote, urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.requests import Request
 
-from deadpool import operations
+from deadpool.frontend import words
 
 
 def link(request: Request, page: str = "", **query: object) -> str:
@@ -16,7 +16,7 @@ def link(request: Request, page: str = "", **query: object) -> str:
 
 def _visible(value: object) -> object:
     # Escaping leaves control characters and lone surrogates alone, and the latter cannot be encoded.
-    return operations.block_text(value) if type(value) is str else value
+    return words.block_text(value) if type(value) is str else value
 
 
 TEMPLATES = Environment(
@@ -28,14 +28,14 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 TEMPLATES.filters.update(
-    count=operations.count_text,
-    duration=operations.duration_of,
+    count=words.count_text,
+    duration=words.duration_of,
     json=lambda value: json.dumps(value, indent=2, ensure_ascii=False),
-    next_run=operations.next_run_text,
-    note=operations.note_text,
-    relative=operations.relative_text,
-    schedule=operations.schedule_text,
-    span=operations.span_text,
-    state=operations.state_text,
-    time=operations.time_text,
+    next_run=words.next_run_text,
+    note=words.note_text,
+    relative=words.relative_text,
+    schedule=words.schedule_text,
+    span=words.span_text,
+    state=words.state_text,
+    time=words.time_text,
 )

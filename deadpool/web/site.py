@@ -9,7 +9,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from deadpool.operations import EXPLAINED
+from deadpool.frontend.words import EXPLAINED
 from deadpool.pool import Deadpool
 from deadpool.web.guard import Guard
 from deadpool.web.pages import Pages
