@@ -1,16 +1,36 @@
 """For applications whose migrations are Alembic's."""
 
+from datetime import datetime
 from typing import Any, Literal
 
+from sqlalchemy import ColumnElement
+
+from deadpool.model.columns import DatabaseNow
 from deadpool.model.intent import DONE, PENDING, job_columns, job_indexes
 from deadpool.store import tables
 
-__all__ = ["adopt", "include_name"]
+__all__ = ["adopt", "database_now", "include_name", "render_item"]
 
 
 def include_name(name: str | None, type_: str, parent_names: object = None) -> bool:
     """Pass as `context.configure(include_name=...)`, so that autogenerate does not drop Deadpool's own tables."""
     return not (type_ == "table" and name in tables.metadata.tables)
+
+
+def render_item(type_: str, item: object, autogen_context: Any) -> str | Literal[False]:
+    """Pass as `context.configure(render_item=...)`, so that a generated migration runs on every kind of database.
+
+    Alembic itself would write the default of `job_due_at` in the SQL of the one that it was generated on.
+    """
+    if type_ != "server_default" or not isinstance(getattr(item, "arg", None), DatabaseNow):
+        return False
+    autogen_context.imports.add("import deadpool.alembic")
+    return "deadpool.alembic.database_now()"
+
+
+def database_now() -> ColumnElement[datetime]:
+    """The default of `job_due_at`, for migrations: the database's clock, in UTC and with microseconds."""
+    return DatabaseNow()
 
 
 def adopt(

@@ -11,7 +11,7 @@ from sqlalchemy import URL, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 from sqlalchemy.orm import Session
 
-from deadpool.executor import health, verdicts
+from deadpool.executor import health, timetable, verdicts
 from deadpool.executor.launch import Launch, Launcher
 from deadpool.executor.setting import Options
 from deadpool.executor.signals import Signals
@@ -138,15 +138,17 @@ class Deadpool:
             raise Refused(f"{spec.name} has no schedule, and so no instants to backfill; use trigger")
         if end < start:
             raise Refused(f"the backfill's end, {end}, is before its start, {start}; swap them")
-        instants = list(itertools.islice(spec.repeat.between(start - timedelta.resolution, end), MOST_AT_ONCE + 1))
+        schedule = spec.repeat
+        if spec.delay is not None:
+            schedule = timetable.in_force(spec, schedule, plans.first_seen_at(self._schema.open(), spec.name))
+        instants = list(itertools.islice(schedule.between(start - timedelta.resolution, end), MOST_AT_ONCE + 1))
         if len(instants) > MOST_AT_ONCE:
             raise Refused(f"{spec.name} has over {MOST_AT_ONCE:,} instants in that range; backfill it in parts")
         return self._change(spec, asking.backfill, spec.name, instants) if instants else []
 
     def retry(self, job: JobRef, id: object) -> None:
         """Give a failed, skipped, cancelled or waiting row another attempt now, with the same id and key."""
-        spec = self._spec(job)
-        self._change(spec, steering.retry, spec, id)
+        self._steer(self._spec(job), steering.retry, id)
 
     def retry_failed(self, job: JobRef) -> int:
         """Retry all of the job's failed rows. Returns how many there were."""
@@ -155,13 +157,14 @@ class Deadpool:
 
     def cancel(self, job: JobRef, id: object) -> None:
         """Cancel a pending row, or a running one on any worker, which from now on cannot commit."""
-        spec = self._spec(job)
-        self._change(spec, steering.cancel, spec, id)
+        self._steer(self._spec(job), steering.cancel, id)
 
     def reschedule(self, job: JobRef, id: object, *, at: datetime | None = None) -> None:
         """Move a pending row to `at`; by default to now, or for an intent, to the next instant of its schedule."""
         spec, when = self._spec(job), None if at is None else utc(at, "at")
-        self._change(spec, steering.reschedule, spec, id, when, functools.partial(verdicts.placed, spec))
+        self._steer(
+            spec, functools.partial(steering.reschedule, at=when, place=functools.partial(verdicts.placed, spec)), id
+        )
 
     def pause(self, job: JobRef) -> None:
         """Start nothing more of this job, on any worker. Instants that pass meanwhile are not run."""
@@ -225,6 +228,10 @@ class Deadpool:
         result = work(self._schema.open([spec]), *args, **kwargs)
         hints.announce(self._database, spec)
         return result
+
+    def _steer(self, spec: Spec, work: Callable[[Database, Spec, object], None], id: object) -> None:
+        with steering.refused_if_locked(self._database, spec, id):
+            self._change(spec, work, spec, id)
 
     def _start(self, event_loop: asyncio.AbstractEventLoop | None = None) -> Launch:
         return self._launcher.start(self._schema, self._specs, self._options, event_loop)

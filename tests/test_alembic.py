@@ -1,11 +1,11 @@
 """The mixin in applications' models, and in their migrations."""
 
-import subprocess
-import sys
 from datetime import datetime
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
 from flask import Flask
@@ -21,15 +21,26 @@ from tests.test_pool import Report
 ENV = """
 from alembic import context
 from sqlalchemy import create_engine
-from deadpool.alembic import include_name
+from deadpool.alembic import include_name, render_item
 from tests.support.app import Base
-from tests.test_pool import Report
 
-with create_engine({url!r}).connect() as connection:
-    context.configure(connection, target_metadata=Base.metadata, include_name=include_name)
+engine = create_engine(context.config.attributes["url"])
+with engine.connect() as connection:
+    context.configure(connection, target_metadata=Base.metadata, include_name=include_name, {})
     with context.begin_transaction():
         context.run_migrations()
+engine.dispose()
 """
+
+
+def generate(folder, url, options):
+    """An Alembic project, with the revision that autogenerate writes for this empty database."""
+    config = Config(folder / "alembic.ini")
+    command.init(config, str(folder / "migrations"))
+    (folder / "migrations/env.py").write_text(ENV.format(options))
+    config = Config(folder / "alembic.ini", attributes={"url": url})
+    command.revision(config, autogenerate=True)
+    return config
 
 
 def noting(model):
@@ -40,25 +51,30 @@ def noting(model):
     return Noting()
 
 
-def test_autogenerate_gives_a_migration_that_runs_and_then_an_empty_diff(url, tmp_path, make_pool, request):
-    def alembic(*arguments):
-        command = [sys.executable, "-m", "alembic", "-c", tmp_path / "alembic.ini", *arguments]
-        done = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-
-    alembic("init", tmp_path / "migrations")
-    (tmp_path / "migrations/env.py").write_text(ENV.format(url=url))
-    alembic("revision", "--autogenerate")
+@pytest.mark.parametrize("portable", [False, True], ids=["generated here", "generated on SQLite"])
+def test_autogenerate_gives_a_migration_that_runs_and_then_an_empty_diff(url, tmp_path, make_pool, portable):
+    source, options = (f"sqlite:///{tmp_path}/laptop.db", "render_item=render_item") if portable else (url, "")
+    config = generate(tmp_path, source, options)
     (migration,) = (tmp_path / "migrations/versions").glob("*.py")
-    assert "deadpool" not in migration.read_text(), "a migration must outlive our internals"
-    alembic("upgrade", "head")
+    assert "deadpool" not in migration.read_text().replace("deadpool.alembic", ""), "it must outlive our internals"
+    config.attributes["url"] = url
+    command.upgrade(config, "head")
     engine = create_engine(url)
     with engine.begin() as connection:
         connection.execute(text("INSERT INTO messages (account) VALUES (1)"))
     make_pool(noting(Message)).drain()
     assert states(engine, Message) == {"done": 1}
-    alembic("check")
+    command.check(config)
     engine.dispose()
+
+
+@pytest.mark.parametrize("kind", ["postgres", "mysql"], indirect=True)
+def test_on_sqlite_another_databases_default_is_refused_with_the_fix(url, tmp_path, make_pool):
+    config = generate(tmp_path, url, "")
+    config.attributes["url"] = laptop = f"sqlite:///{tmp_path}/laptop.db"
+    command.upgrade(config, "head")
+    with pytest.raises(RuntimeError, match=r"another database's SQL.*database_now"):
+        make_pool(noting(Message), database=laptop).start()
 
 
 @pytest.mark.parametrize(("existing", "history"), [("done", "old"), ("pending", "ran")])
@@ -149,7 +165,7 @@ def test_the_mixin_and_submit_work_with_flask_sqlalchemy(url, make_pool):
         db.engine.dispose()
 
 
-def test_a_tenant_that_names_no_column_is_refused():
+def test_a_misspelt_tenant_is_refused():
     class Scratch(DeclarativeBase):
         pass
 
@@ -160,3 +176,10 @@ def test_a_tenant_that_names_no_column_is_refused():
             __tenant__ = "acount"
             id: Mapped[int] = mapped_column(primary_key=True)
             account: Mapped[int]
+
+    with pytest.raises(PolicyError, match="did you mean __tenant__"):
+
+        class Parcel(Intent, Scratch):
+            __tablename__ = "parcels"
+            __tennant__ = "id"
+            id: Mapped[int] = mapped_column(primary_key=True)

@@ -22,7 +22,7 @@ def python(*arguments, folder, **environment):
     return done.stdout
 
 
-def test_quickstart():
+def test_the_quickstart_repeats_retries_times_out_and_shares_rows():
     output = python("quickstart.py", folder=".")
     assert re.search(r"Heartbeat ran for \d\d:\d\d:\d\d, ", output)
     assert re.search(r"FetchRates ended done\n.*ConnectionError.*\n.*ConnectionError.*\n  attempt 3: done", output)
@@ -30,11 +30,11 @@ def test_quickstart():
     assert re.search(r"finished 8,000 rows\n  worker 1: .*\n  worker 2: ", output)
 
 
-def test_month_end():
+def test_the_month_end_example_passes_its_own_tests():
     assert "3 passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", ".", folder="month_end")
 
 
-def test_notifications(url):
+def test_the_notification_service_migrates_and_keeps_its_quotas(url):
     def run(*arguments):
         return python("-m", *arguments, folder="notifications", DATABASE_URL=url)
 
@@ -45,7 +45,7 @@ def test_notifications(url):
     run("alembic", "check")
 
 
-def test_fastapi(tmp_path, monkeypatch):
+def test_the_fastapi_example_confirms_an_order(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     spec = importlib.util.spec_from_file_location("fastapi_app", EXAMPLES / "fastapi_app.py")
     monkeypatch.setitem(sys.modules, spec.name, example := importlib.util.module_from_spec(spec))

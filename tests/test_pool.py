@@ -8,9 +8,7 @@ from sqlalchemy import text
 
 from deadpool import Daily, Deadpool, Every, IntentJob, Job, PolicyError, Retry
 from tests.support.app import Task, add
-from tests.support.waiting import START, seconds
-
-HOUR, DAY = timedelta(hours=1), timedelta(days=1)
+from tests.support.waiting import DAY, HOUR, MINUTE, START, seconds
 
 
 class Report(Job):
@@ -73,7 +71,29 @@ def test_backfill_runs_each_missing_past_instant_once_oldest_first(simulate):
     assert {sim.pool.get(job, id).trigger for id in ids} == {"backfill"}
 
 
-def test_status_and_history(simulate, engine):
+def test_backfill_keeps_to_the_grid_that_a_delay_began(simulate):
+    sim = simulate(job := Report().using(repeat=Every(HOUR), delay=10 * MINUTE))
+    sim.advance(3 * HOUR)
+    (id,) = sim.pool.backfill(job, START - HOUR, sim.now)
+    assert sim.pool.get(job, id).scheduled_for == START - 50 * MINUTE
+
+
+def test_reschedule_keeps_the_key_of_work_that_a_deploy_interrupted(simulate):
+    class Slow(Report):
+        def perform(self, run):
+            super().perform(run)
+            run.sleep(10)
+
+    sim = simulate(job := Slow())
+    id = sim.pool.submit(job)
+    sim.advance(seconds(1)), sim.outage(MINUTE)
+    sim.pool.reschedule(job, id)
+    sim.advance(MINUTE)
+    first, second = job.runs
+    assert first.key == second.key
+
+
+def test_status_and_history_show_what_ran_and_what_waits(simulate, engine):
     sim = simulate(job := Report().using(repeat=Every(HOUR)), Tasks(), raise_errors=False)
     add(engine, Task, 2), add(engine, Task, note="bad")
     sim.advance(3 * HOUR)

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from typing import Any
+from importlib import metadata
+from typing import Annotated, Any
 
 import typer
 
@@ -57,7 +58,16 @@ def _commands() -> typer.Typer:
     return commands
 
 
-def _before_command(app: App = None) -> None:
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"deadpool {metadata.version('deadpool-jobs')}")
+        raise typer.Exit
+
+
+Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
+
+
+def _before_command(app: App = None, version: Version = False) -> None:
     """Run, see and steer the jobs of a Deadpool."""
     # The command's own options are parsed after this, so --app works on either side of its name.
     if app:

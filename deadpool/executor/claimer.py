@@ -13,6 +13,7 @@ from deadpool.executor.setting import Setting
 from deadpool.executor.turns import Turns
 from deadpool.store import claims, placing
 from deadpool.store.grouping import grouped
+from deadpool.store.queue import signature
 from deadpool.store.wants import Haul, Request, Want
 
 MOST_UNRECORDED = 2000
@@ -38,15 +39,16 @@ class Claimer:
                 hungry = [lane for lane in due if lane.crew is crew and len(lane.waiting) <= lane.low_water]
                 portions |= self._portions(crew, hungry)
         # Even with no thread free, a new occurrence must be held against its limit, or overlaps would pile up.
-        in_ledger = {
-            lane: portions.get(lane, 0)
+        portions |= {
+            lane: 0
             for lane in due
-            if lane.spec.model is None and (lane in portions or (lane.news and lane.spec.skips_overlap))
+            if lane not in portions and not lane.spec.model and lane.news and lane.spec.skips_overlap
         }
-        by_table = [in_ledger, *({lane: calls} for lane, calls in portions.items() if lane.spec.model)]
-        for each in filter(None, by_table):
-            self._try_claim(each)
-        return any(by_table)
+        # Jobs that share a limit get its free slots in turn, so each table and key is claimed for apart, in that order.
+        together = grouped(portions, lambda lane: (lane.queue, lane.shared_key)).values()
+        for lanes in sorted(together, key=lambda lanes: max(lane.last_turn for lane in lanes)):
+            self._try_claim({lane: portions[lane] for lane in lanes})
+        return bool(portions)
 
     def _portions(self, crew: Crew, lanes: list[Lane]) -> dict[Lane, int]:
         """How many calls each lane may claim. One that does not fit holds up the rest, and so cannot starve."""
@@ -67,10 +69,8 @@ class Claimer:
         return portions
 
     def _try_claim(self, portions: dict[Lane, int]) -> None:
-        for lane, calls in portions.items():
+        for lane in portions:
             lane.begin_claim()
-            if calls:
-                lane.take_turn(next(self._turn))
         first = next(iter(portions))
         try:
             if first.spec.model:
@@ -87,8 +87,10 @@ class Claimer:
                 self.errors[first.queue.table.name] = error
             self._setting.reporter.trouble(f"claiming from {first.queue.table.name}", error, first.spec.name)
         finally:
-            for lane in portions:
+            for lane, calls in portions.items():
                 lane.claiming = False
+                if calls and not lane.blocked:  # One that a limit has turned away keeps its place in the line.
+                    lane.last_turn = next(self._turn)
 
     def _claim_occurrences(self, portions: dict[Lane, int]) -> None:
         wants = [Want(lane.spec, lane.spec.name, calls) for lane, calls in portions.items()]
@@ -111,9 +113,12 @@ class Claimer:
 
     def _claim(self, lane: Lane, wants: list[Want], rows: int, calls: int) -> Haul:
         setting, holdings = self._setting, self._holdings
-        request = Request(lane.queue, wants, rows, calls, setting.worker, setting.lease, holdings.takes_recovered)
+        request = Request(
+            lane.queue, wants, rows, calls, signature(setting.worker), setting.lease, holdings.takes_recovered
+        )
         haul = claims.claim(setting.database, request)
         for job, its_calls in grouped(haul.calls, lambda call: call[0].job).items():
+            self._lanes[job].last_turn = next(self._turn)
             holdings.accept(self._lanes[job], its_calls)
         return haul
 

@@ -69,7 +69,7 @@ class Execution:
         except BaseException as error:
             if self._is_not_the_jobs_fault(error):
                 raise
-            self._roll_back()
+            self._roll_back(error)
             return self._record(self._classify(error))
 
     def _follow_up(self, cause: Stop) -> Ending:
@@ -99,10 +99,11 @@ class Execution:
             for each in self._claims
         ]
 
-    def _roll_back(self) -> None:
+    def _roll_back(self, error: BaseException) -> None:
         """Undo the job's work, and give its failure hooks the rows as they were."""
         self._host.on_session(self._session.discard)
-        if self._committing:  # What they stood for has just been undone.
+        # What they stood for has just been undone, unless the job raised them knowing that its transaction had failed.
+        if self._committing and not self._database.had_already_failed(error):
             self._errors.clear()
         for claim in self._claims:
             claim.row = None
@@ -123,12 +124,10 @@ class Execution:
             return None
 
     def _record(self, outcomes: list[Outcome]) -> Ending:
-        outcomes = self._settled + outcomes
+        outcomes = self._settled + self._recurring(outcomes)
         duration = self._database.clock.monotonic() - self._began
         for each in outcomes:
             each.began, each.duration, each.trace_id = self._began, duration, self._control.trace_id
-            if "recurrence" in self._spec.hooks:
-                self._hooks.recur(each)
         if not self._session.has_work:
             self._seal()
             self._reusable = not self._host.session_seen
@@ -155,9 +154,14 @@ class Execution:
 
     def _set_aside(self, outcomes: list[Outcome]) -> None:
         if outcomes:
-            self._settled += outcomes
+            self._settled += self._recurring(outcomes)
             aside = {each.claim for each in outcomes}
             self._claims = [claim for claim in self._claims if claim not in aside]
+
+    def _recurring(self, outcomes: list[Outcome]) -> list[Outcome]:
+        for each in outcomes if "recurrence" in self._spec.hooks else ():
+            self._hooks.recur(each)
+        return outcomes
 
     def _seal(self) -> None:
         self._control.seal(self._database.clock.monotonic() + 2 * self._database.patience)

@@ -51,18 +51,17 @@ class Hooks:
         if isinstance(error, Snooze):
             return Outcome(claim, PENDING, "snooze", due_at=self._after(error.wait), spent=False)
         outcome = failed(claim, error, "gave_up" if isinstance(error, GiveUp) else reason)
-        try:
-            run = self.run_for(claim)
-            wait = None if outcome.reason in ("gave_up", WORKER_LOST) else self.ask("handle_failure", claim, run, error)
-            if not isinstance(wait, timedelta | None):
-                raise PolicyError(f"{self.spec.name}.handle_failure returned {wait!r}; return a timedelta or None")
-        except Exception as hook_error:
-            self.hook_failed("handle_failure", claim, hook_error)
-            wait, run = None, None
-        if wait is not None:
+        final = outcome.reason in ("gave_up", WORKER_LOST)
+        wait = None if final else self._apart("handle_failure", claim, error)
+        if isinstance(wait, timedelta):
             outcome.state, outcome.due_at = PENDING, self._after(wait)
-        elif "gave_up" in self.spec.hooks:
-            self._give_up(claim, run, error)
+            return outcome
+        if wait is not None:
+            wrong = PolicyError(f"{self.spec.name}.handle_failure returned {wait!r}; return a timedelta or None")
+            self.hook_failed("handle_failure", claim, wrong)
+        if "gave_up" in self.spec.hooks:
+            # Its writes commit with the outcome, so a crash cannot leave a failed row whose gave_up was never called.
+            self._apart("gave_up", claim, error)
         return outcome
 
     def after_stop(self, claim: Claim, stop: Stop) -> Outcome:
@@ -88,16 +87,20 @@ class Hooks:
         fields = logs.fields_of(claim)
         logs.write(logging.ERROR, "%s.%s raised for row %s", claim.job, hook, claim.key, error=error, fields=fields)
 
-    def _give_up(self, claim: Claim, run: Run | None, error: BaseException) -> None:
-        # Its writes commit with the outcome, so a crash cannot leave a failed row whose gave_up was never called.
-        session = self.host.workspace
-        savepoint = self.host.on_session(session.begin_nested) if session.has_work else None
+    def _apart(self, hook: str, claim: Claim, error: BaseException) -> object:
+        """A failure hook's answer. If it raises, that is logged, its own writes are undone, and the answer is None."""
+        host, session, may_write = self.host, self.host.workspace, hook in self.spec.hooks
+        savepoint = host.on_session(session.begin_nested) if may_write and session.has_work else None
         try:
-            self.ask("gave_up", claim, run or self.run_for(claim), error)
-            self.host.on_session(savepoint.commit if savepoint else session.flush)
+            answer = self.ask(hook, claim, self.run_for(claim), error)
+            if may_write:
+                host.on_session(savepoint.commit if savepoint else session.flush)
         except Exception as hook_error:
-            self.hook_failed("gave_up", claim, hook_error)
-            self.host.on_session(savepoint.rollback if savepoint else session.rollback)
+            self.hook_failed(hook, claim, hook_error)
+            if may_write:
+                host.on_session(savepoint.rollback if savepoint else session.rollback)
+            return None
+        return answer
 
     def _after(self, wait: timedelta) -> datetime:
         return self.host.now() + min(max(wait, timedelta(0)), LONGEST_WAIT)

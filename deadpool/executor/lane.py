@@ -24,6 +24,7 @@ class Lane:
         """Where the hooks run that follow a stopped attempt."""
         self.crew = threads if spec.isolation == "process" else self.hooks_crew
         self.timeout = spec.timeout.total_seconds() if spec.timeout else None
+        self.shared_key = spec.concurrency and spec.concurrency.key
         self.waiting: deque[Attempt] = deque()
         self.due = False
         """Whether a claim might find something."""
@@ -52,9 +53,6 @@ class Lane:
     def begin_claim(self) -> None:
         # Cleared first, so that a hint which comes during the claim is not lost.
         self.due, self.news, self.claiming = False, False, True
-
-    def take_turn(self, number: int) -> None:
-        self.last_turn = number
         ahead = min(self.spec.batch_size, int(self.crew.size * HORIZON / self.cost / 2))
         self.low_water = 0 if self.spec.batched else ahead
 

@@ -59,7 +59,8 @@ class Recovery:
         self._seen[queue] = seen
         for each in ended:
             self._holdings.announce(self._lanes[each.claim.job], [each])
-        for claim in taken:
+        for claim, refusal in taken.items():
             lane = self._lanes[claim.job]
-            error = WorkerLost(f"its worker died, and its {lane.spec.recoveries} recoveries are spent")
+            spent = f"its worker died, and its {lane.spec.recoveries} recoveries are spent"
+            error = WorkerLost(f"its table refuses to have it pending again: {refusal.orig}" if refusal else spent)
             self._holdings.follow_up(lane, claim, Stop(WORKER_LOST, error), setting.clock.monotonic())

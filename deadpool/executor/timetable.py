@@ -36,8 +36,16 @@ def adopt(spec: Spec, plan: Plan, last_pass: datetime) -> Move:
     if plan.first_seen_at is None and spec.repeat:
         plan = plan._replace(first_seen_at=since)
         since -= TICK if spec.delay == timedelta(0) else timedelta(0)
-    plan = plan._replace(planned_to=since)
-    return Move(plan._replace(next_at=_next_at(spec, plan)))
+    return _moved_to(spec, plan, since, _shared_and_overdue(spec, plan, since))
+
+
+def _shared_and_overdue(spec: Spec, plan: Plan, now: datetime) -> list[dict[str, Any]]:
+    """The row for an instant of both the old schedule and the new, which came while no worker was up."""
+    at = plan.next_at
+    if at is None or at > now or not isinstance(spec.repeat, Schedule):
+        return []
+    shared = following(in_force(spec, spec.repeat, plan.first_seen_at), at - TICK) == at
+    return _rows(spec, plan, Once(at), at, now)[0] if shared else []
 
 
 def after_each(spec: Spec, repeat: AfterEach, plan: Plan, ended_at: datetime | None) -> Move:
@@ -53,32 +61,44 @@ def _next_at(spec: Spec, plan: Plan) -> datetime | None:
     assert plan.first_seen_at and plan.planned_to
     if spec.delay is not None and plan.planned_to < plan.first_seen_at + spec.delay:
         return plan.first_seen_at + spec.delay
-    return following(_in_force(spec, spec.repeat, plan), plan.planned_to)
+    return following(in_force(spec, spec.repeat, plan.first_seen_at), plan.planned_to)
 
 
-def _in_force(spec: Spec, repeat: Schedule, plan: Plan) -> Schedule:
-    return repeat if spec.delay is None or not plan.first_seen_at else anchored(repeat, plan.first_seen_at + spec.delay)
+def in_force(spec: Spec, repeat: Schedule, first_seen_at: datetime | None) -> Schedule:
+    """The schedule, with any `Every` that has no anchor counting from the job's delayed first run."""
+    return repeat if spec.delay is None or not first_seen_at else anchored(repeat, first_seen_at + spec.delay)
 
 
 def plan_due(spec: Spec, plan: Plan, first: datetime, now: datetime) -> Move:
     """Rows for the instants from `first` to `now`, as the job's `misfire` says."""
-    schedule = _in_force(spec, spec.repeat, plan) if isinstance(spec.repeat, Schedule) else Once(first)
-    if plan.resumed_at and first <= plan.resumed_at:
-        through = plan.resumed_at
-        rows, _ = _skip(spec, schedule, first, through, 0, "paused", now)
-    else:
-        in_grace = now - spec.misfire.grace
-        rows, instants, through = [], [first], first
-        if first < in_grace:
-            through = in_grace - TICK
-            rows, instants = _skip(spec, schedule, first, through, spec.misfire.runs, "misfire", now)
-        late = list(itertools.islice(schedule.between(through, now), MOST_LATE))
-        instants, through = instants + late, late[-1] if late else through
-        # Several that are planned together would otherwise all but the first be skipped for overlapping it.
-        alone = len(instants) == 1 and instants[0] >= in_grace
-        rows += [plans.new_row(spec.name, "schedule", at, impatient=alone and spec.skips_overlap) for at in instants]
-    plan = plan._replace(planned_to=through)
+    schedule = in_force(spec, spec.repeat, plan.first_seen_at) if isinstance(spec.repeat, Schedule) else Once(first)
+    rows, through = _rows(spec, plan, schedule, first, now)
+    return _moved_to(spec, plan, through, rows)
+
+
+def _moved_to(spec: Spec, plan: Plan, planned_to: datetime, rows: list[dict[str, Any]]) -> Move:
+    plan = plan._replace(planned_to=planned_to)
     return Move(plan._replace(next_at=_next_at(spec, plan)), rows)
+
+
+def _rows(
+    spec: Spec, plan: Plan, schedule: Schedule, first: datetime, now: datetime
+) -> tuple[list[dict[str, Any]], datetime]:
+    """The rows, and the time up to which they stand for every instant."""
+    if plan.resumed_at and first <= plan.resumed_at:
+        return _skip(spec, schedule, first, plan.resumed_at, 0, "paused", now)[0], plan.resumed_at
+    in_grace = now - spec.misfire.grace
+    rows: list[dict[str, Any]] = []
+    instants, through = [first], first
+    if first < in_grace:
+        through = in_grace - TICK
+        rows, instants = _skip(spec, schedule, first, through, spec.misfire.runs, "misfire", now)
+    late = list(itertools.islice(schedule.between(through, now), MOST_LATE))
+    instants += late
+    # Several that are planned together would otherwise all but the first be skipped for overlapping it.
+    alone = len(instants) == 1 and instants[0] >= in_grace
+    rows += [plans.new_row(spec.name, "schedule", at, impatient=alone and spec.skips_overlap) for at in instants]
+    return rows, late[-1] if late else through
 
 
 def _skip(

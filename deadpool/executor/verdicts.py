@@ -9,7 +9,7 @@ from deadpool.model.spec import Spec
 from deadpool.model.text import describe
 from deadpool.schedules import Schedule, following
 from deadpool.store.outcomes import Outcome
-from deadpool.store.queue import Claim
+from deadpool.store.queue import Claim, signer
 
 TRIES_AT_GIVING_UP = 3
 """If this many workers die in turn with a row whose recoveries are spent, it fails without the job's hooks."""
@@ -21,7 +21,7 @@ def failed(claim: Claim, error: BaseException, reason: str = "error") -> Outcome
 
 def orphaned(spec: Spec, claim: Claim) -> Outcome | None:
     """What becomes of a row whose worker died, or None if that is for the job's hooks to say."""
-    error = WorkerLost(f"worker {claim.worker} stopped renewing its lease")
+    error = WorkerLost(f"worker {signer(claim.worker)} stopped renewing its lease")
     if claim.cancelled:
         return Outcome(claim, CANCELLED)
     if claim.recoveries >= spec.recoveries + TRIES_AT_GIVING_UP:

@@ -92,3 +92,16 @@ def _now(element: DatabaseNow, compiler: SQLCompiler, **options: Any) -> str:
     if compiler.dialect.name == "sqlite":
         return f"(strftime('{SQLITE_FORMAT}', 'now'))"
     return "(utc_timestamp(6))" if compiler.dialect.name in MYSQL else "statement_timestamp()"
+
+
+class Finite(FunctionElement[datetime]):
+    """A time that is not NULL, as one that Python can hold: a row may be parked at PostgreSQL's 'infinity'."""
+
+    type = instant()
+    inherit_cache = True
+
+
+@compiles(Finite)
+def _finite(element: Finite, compiler: SQLCompiler, **options: Any) -> str:
+    time = compiler.process(element.clauses, **options)
+    return f"least({time}, '9999-01-01Z')" if compiler.dialect.name == "postgresql" else time

@@ -1,5 +1,6 @@
 """The mixin that makes an application's table a source of work."""
 
+import difflib
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -105,6 +106,8 @@ def tenant_column(mapper: Mapper[Any]) -> Column[Any] | None:
     """The column that the class's `__tenant__` names."""
     name = mapper.class_.__tenant__
     if name is None:
+        for typo in difflib.get_close_matches("__tenant__", list(vars(mapper.class_).keys() - {"__tenant__"}), 1, 0.88):
+            raise PolicyError(f"{mapper.class_.__name__} has {typo}, which is not read; did you mean __tenant__?")
         return None
     column = mapper.columns.get(name, mapper.local_table.c.get(name)) if isinstance(name, str) else None
     if not isinstance(column, Column) or column.table is not mapper.local_table:

@@ -13,6 +13,8 @@ JobRef = BaseJob | type[BaseJob] | str
 
 def read_specs(jobs: Iterable[Job | IntentJob[Any]]) -> dict[str, Spec]:
     """The jobs of one pool by name, checked against each other."""
+    if not isinstance(jobs, Iterable):
+        raise PolicyError(f"jobs is {jobs!r}; use a list of instances, such as [UpdateRates()]")
     specs: dict[str, Spec] = {}
     tables: dict[object, Spec] = {}
     keys: dict[str, tuple[str, int]] = {}

@@ -38,6 +38,7 @@ class Spec:
         self.is_async = inspect.iscoroutinefunction(getattr(job, "perform_batch" if self.batched else "perform"))
         self.zone: tzinfo = zone_of(self.repeat) if isinstance(self.repeat, Schedule) else UTC
         self.limited = bool(self.concurrency or self.rate or "quota" in self.hooks)
+        self.locks = self._locks()
         self.skips_overlap = bool(self.concurrency and not self.concurrency.wait)
         # A new row of such a job must be given its first instant before it can be claimed.
         self.places_rows = bool(self.model and (self.delay or self.repeat or "recurrence" in self.hooks))
@@ -58,6 +59,12 @@ class Spec:
         if "archive" in self.hooks and self.keep is None:
             return "has an archive method but keep is None, so it would never be called; set keep"
         return None
+
+    def _locks(self) -> list[str]:
+        """The names of the limits that a claim must lock. That of `concurrency` is last."""
+        shared = self.concurrency and self.concurrency.key
+        own = self.rate or "quota" in self.hooks or (self.concurrency and not shared)
+        return [*([f"job:{self.name}"] if own else []), *([f"key:{shared}"] if shared else [])]
 
     def pickled(self) -> bytes:
         """The job as a child process receives it."""

@@ -12,6 +12,7 @@ from deadpool.store import hints, plans
 from deadpool.store.database import Database, writes
 from deadpool.store.link import Link
 from deadpool.store.schema import Schema
+from deadpool.store.sessions import OWNER
 from deadpool.store.tables import jobs, ledger
 
 RowAt = Callable[[datetime], dict[str, Any]]
@@ -26,8 +27,11 @@ def add(link: Link, row_at: RowAt) -> int:
 def add_within(database: Database, schema: Schema, spec: Spec, row_at: RowAt, session: Session) -> int:
     """Add a row in the caller's transaction."""
     session = session() if isinstance(session, scoped_session) else session
-    link = database.link(session.connection(bind_arguments={"clause": ledger.select()}))
-    schema.open_within(link)
+    # In a simulation, the application's own pool has neither the session's database nor its clock.
+    owner: Database | None = session.info.get(OWNER)
+    link = (owner or database).link(session.connection(bind_arguments={"clause": ledger.select()}))
+    if owner is None:
+        schema.open_within(link)
     hints.announce_after_commit(session, link.connection, hints.topic_of(spec, database))
     return plans.add(link, row_at(link.read_clock()))
 

@@ -18,7 +18,7 @@ from sqlalchemy import (
     Engine,
     event,
 )
-from sqlalchemy.exc import DBAPIError, DisconnectionError
+from sqlalchemy.exc import DBAPIError, DisconnectionError, PendingRollbackError
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from deadpool.model.errors import SetupError
@@ -100,6 +100,12 @@ class Database:
     def is_passing(self, error: BaseException) -> bool:
         """Whether the same work may well succeed later."""
         return self.is_contention(error) or self.is_outage(error)
+
+    def had_already_failed(self, error: BaseException) -> bool:
+        """Whether this only says that an earlier error has ended the transaction."""
+        return isinstance(error, PendingRollbackError) or (
+            isinstance(error, DBAPIError) and self.dialect.is_aborted(error)
+        )
 
     def is_read_only(self, error: BaseException) -> bool:
         return isinstance(error, DBAPIError) and self.dialect.is_read_only(error)

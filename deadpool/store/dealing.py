@@ -4,10 +4,8 @@ import itertools
 from collections.abc import Iterable
 
 from deadpool.store.limits import Limits
-from deadpool.store.queue import Claim
+from deadpool.store.queue import Claim, signature, signer
 from deadpool.store.wants import Request, Want
-
-_batch_numbers = itertools.count(1)
 
 
 def deal(request: Request, limits: Limits) -> dict[Want, int]:
@@ -76,7 +74,7 @@ def _as_batches(request: Request, limits: Limits, in_turn: list[Claim]) -> list[
         calls.insert(0 if batch[0] is in_turn[0] else len(calls), batch)
     calls = calls[: min(request.calls, limits.slots(spec))]
     for call in calls if spec.concurrency else ():
-        worker = f"{request.worker}/{next(_batch_numbers)}"  # So that running batches can be counted.
+        worker = signature(signer(request.worker))  # So that running batches can be counted.
         for claim in call:
             claim.worker = worker
     return calls

@@ -77,6 +77,10 @@ class Dialect:
     def is_read_only(self, error: DBAPIError) -> bool:
         return False
 
+    def is_aborted(self, error: DBAPIError) -> bool:
+        """Whether the statement was refused because an earlier one of its transaction had failed."""
+        return False
+
     def for_sessions(self, engine: Engine) -> Engine:
         """A view of the application's engine on which transactions are real, whatever its own settings."""
         return engine.execution_options(isolation_level=self.isolation)
@@ -144,6 +148,9 @@ class Postgres(Dialect):
 
     def is_read_only(self, error: DBAPIError) -> bool:
         return self._code(error) == "25006"
+
+    def is_aborted(self, error: DBAPIError) -> bool:
+        return self._code(error) == "25P02"
 
     def _code(self, error: DBAPIError) -> str | None:
         return getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)

@@ -39,9 +39,15 @@ def _check_columns(inspector: Inspector, spec: Spec, queue: Queue, schema: str |
         raise SetupError(
             f"{spec.name} works on the table {name}, which does not exist; run your migrations or create_all()"
         )
-    present = {column["name"] for column in inspector.get_columns(name, schema)}
+    present = {column["name"]: column["default"] for column in inspector.get_columns(name, schema)}
     if missing := [column.name for column in job_columns() if column.name not in present]:
         raise SetupError(
             f"{spec.name} works on the table {name}, which lacks {', '.join(missing)}; add them in an Alembic "
             f'migration with deadpool.alembic.adopt(op, "{name}", existing="done")'
+        )
+    # Only SQLite accepts a default that calls a function which it does not have.
+    if queue.dialect.one_writer and "_timestamp(" in (default := present["job_due_at"] or ""):
+        raise SetupError(
+            f"the default of {name}.job_due_at is {default}, which is another database's SQL; "
+            "in its migration, write server_default=deadpool.alembic.database_now()"
         )

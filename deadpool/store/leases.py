@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from typing import TypeVar
 
 from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError
@@ -14,8 +15,10 @@ from deadpool.store.database import Database, writes
 from deadpool.store.link import Link
 from deadpool.store.locking import lock_first
 from deadpool.store.outcomes import Outcome
-from deadpool.store.queue import Claim, Queue, guard_parameters, is_held
+from deadpool.store.queue import Claim, Queue, guard_parameters, is_held, signature
 from deadpool.store.standing import Standing, standings
+
+T = TypeVar("T")
 
 
 def renew(
@@ -62,23 +65,57 @@ def recover(
     decide: Callable[[list[Expired]], tuple[list[Outcome], list[Claim]]],
     worker: str,
     lease: timedelta,
-) -> tuple[list[Outcome], list[Claim]]:
-    """Show `decide` the expired rows. Write the outcomes that it gives, and take over the claims that it gives."""
+) -> tuple[list[Outcome], dict[Claim, DBAPIError | None]]:
+    """Show `decide` the expired rows. Write the outcomes that it gives, and take over the claims that it gives.
+
+    A row that refuses its outcome is taken over too, and is returned with that error.
+    """
     c, now = queue.c, link.read_clock()
-    ran_out = c.job_lease_until < now
+    ran_out, worker = c.job_lease_until < now, signature(worker)
+    ended, spent = decide(_expired(link, queue, jobs, now))
+    refused = _each_that_can(link, ended, lambda some: outcomes.write(link, queue, some, expired=ran_out))
+    taken: dict[Claim, DBAPIError | None] = dict.fromkeys(spent)
+    taken |= {each.claim: error for each, error in refused.items() if not each.claim.cancelled}
+    taking = queue.guarded_change.where(ran_out).values(job_recoveries=c.job_recoveries + 1)
+
+    def take(claims: list[Claim]) -> None:
+        for guard in guard_parameters(claims):
+            link.execute(taking, {**guard, "job_worker": worker, "job_lease_until": now + lease})
+
+    stuck = _each_that_can(link, list(taken), take)
+    return [each for each in ended if each not in refused], {
+        replace(claim, version=claim.version + 1, worker=worker): why
+        for claim, why in taken.items()
+        if claim not in stuck
+    }
+
+
+def _expired(link: Link, queue: Queue, jobs: Collection[str], now: datetime) -> list[Expired]:
+    c = queue.c
     started_at = c.job_lease_until if queue.model else c.started_at
     rows = select(*queue.claim_columns, c.job_worker, c.job_state, c.job_lease_until, started_at.label("dp_started"))
-    rows = rows.where(is_held(c), ran_out, *([] if queue.model else [c.job.in_(jobs)]))
+    rows = rows.where(is_held(c), c.job_lease_until < now, *([] if queue.model else [c.job.in_(jobs)]))
     expired = []
     for row in lock_first(link, queue, rows, MOST_AT_ONCE):
         claim = queue.claim_from(row, next(iter(jobs)), row.job_worker, now if queue.model else row.dp_started)
         claim.cancelled = row.job_state == CANCELLED
         claim.version -= claim.cancelled
         expired.append(Expired(claim, row.job_lease_until))
-    ended, taken = decide(expired)
-    # Without the worker's name on the row, that worker cannot mistake this write for one of its own.
-    outcomes.write(link, queue, ended, queue.guarded_change.where(ran_out).values(job_worker=None))
-    taking = queue.guarded_change.where(ran_out).values(job_recoveries=c.job_recoveries + 1)
-    for guard in guard_parameters(taken):
-        link.execute(taking, {**guard, "job_worker": worker, "job_lease_until": now + lease})
-    return ended, [replace(claim, version=claim.version + 1, worker=worker) for claim in taken]
+    return expired
+
+
+def _each_that_can(link: Link, rows: list[T], write: Callable[[list[T]], None]) -> dict[T, DBAPIError]:
+    """Write the rows, and return those that a constraint or a trigger of the application's refuses."""
+    if not rows:
+        return {}
+    link.connection.exec_driver_sql("SAVEPOINT deadpool_rows")
+    try:
+        write(rows)
+    except DBAPIError as error:
+        if error.connection_invalidated or link.dialect.is_contention(error) or link.dialect.is_read_only(error):
+            raise
+        link.connection.exec_driver_sql("ROLLBACK TO SAVEPOINT deadpool_rows")
+        if len(rows) == 1:
+            return {rows[0]: error}
+        return {row: why for each in rows for row, why in _each_that_can(link, [each], write).items()}
+    return {}

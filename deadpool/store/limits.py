@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import bindparam, column, distinct, func, inspect, select, table
+from sqlalchemy import bindparam, func, select
 
 from deadpool.model.policies import Rate
 from deadpool.model.spec import Spec
-from deadpool.store import tables
+from deadpool.store import occupancy, tables
 from deadpool.store.dialects import Dialect
 from deadpool.store.grouping import grouped
 from deadpool.store.link import Link, Query
@@ -21,14 +21,7 @@ from deadpool.store.wants import Want
 
 UNLIMITED = sys.maxsize
 WHOLE_JOB = ""
-HOLDING_COLUMNS = ("job_state", "job_worker", "job_finished_at", "job_lease_until")
 BUCKETS = 100  # Claims close in time share a row, so a window holds this many however busy it is.
-
-
-def lock_names(spec: Spec) -> list[str]:
-    shared = spec.concurrency and spec.concurrency.key
-    own = spec.rate or "quota" in spec.hooks or (spec.concurrency and not shared)
-    return [*([f"job:{spec.name}"] if own else []), *([f"key:{shared}"] if shared else [])]
 
 
 class Limits:
@@ -46,17 +39,17 @@ class Limits:
         if not specs:
             return
         # Counting must be a later statement than locking, to see what the lock's last holder committed.
-        link.execute(_locks(link.dialect), {"names": sorted({name for spec in specs for name in lock_names(spec)})})
+        link.execute(_locks(link.dialect), {"names": sorted({name for spec in specs for name in spec.locks})})
         if queue.tenant is not None and (queue.model is None or any(w.quota and w.quota.at_most for w in wants)):
             self._running.update({row[0]: row[1] for row in link.execute(_held_by_tenant(queue))})
         for spec in specs:
-            if spec.concurrency and (slot := lock_names(spec)[-1]) not in self._slots:
+            if spec.concurrency and (slot := spec.locks[-1]) not in self._slots:
                 self._slots[slot] = max(0, spec.concurrency.n - self._occupied(spec))
         self._read_windows(wants)
 
     def slots(self, spec: Spec) -> int:
         """How many more rows, or batches, of this job may run."""
-        return self._slots[lock_names(spec)[-1]] if spec.concurrency else UNLIMITED
+        return self._slots[spec.locks[-1]] if spec.concurrency else UNLIMITED
 
     def room(self, spec: Spec) -> int:
         """How many rows the job's own limits allow."""
@@ -73,7 +66,7 @@ class Limits:
     def take(self, want: Want, rows: int) -> None:
         """Count claimed rows against the want's limits."""
         if want.spec.concurrency and not want.spec.batched:
-            self._slots[lock_names(want.spec)[-1]] -= rows
+            self._slots[want.spec.locks[-1]] -= rows
         self._running[want.tenant] += rows
         self.taken[want] += rows
         for key, rate in _rates(want) if rows else ():
@@ -110,27 +103,11 @@ class Limits:
                 self._windows[key] = (int(used), oldest)
 
     def _occupied(self, spec: Spec) -> int:
-        key = spec.concurrency and spec.concurrency.key
-        if not key:
-            return self._count(self._queue.table, spec.batched) if spec.model else self._running[spec.name]
-        sharers = self._link.execute(select(tables.jobs).where(tables.jobs.c.limit_key == key)).all()
-        in_ledger = {each.name for each in sharers if not each.table_name} | (set() if spec.model else {spec.name})
-        c = tables.ledger.c
-        count = self._link.execute(select(func.count()).where(is_held(c), c.job.in_(in_ledger))).scalar_one()
-        # A job that has been renamed or removed has left its row, and perhaps no table.
-        others = {(each.table_schema, each.table_name): each.batched for each in sharers if each.table_name}
-        if spec.model:
-            others.pop((self._link.connection.schema_for_object(self._queue.table), self._queue.table.name), None)
-            count += self._count(self._queue.table, spec.batched)
-        for (schema, name), batched in others.items():
-            if inspect(self._link.connection).has_table(name, schema):
-                count += self._count(table(name, *map(column, HOLDING_COLUMNS), schema=schema), batched)
-        return int(count)
-
-    def _count(self, source: Any, batched: bool) -> int:
-        # Each batch under a limit has a worker name of its own.
-        units = func.count(distinct(source.c.job_worker)) if batched else func.count()
-        return self._link.execute(select(units).where(is_held(source.c))).scalar_one()  # type: ignore[no-any-return]
+        if spec.concurrency and spec.concurrency.key:
+            return occupancy.of_key(self._link, self._queue, spec, spec.concurrency.key)
+        return (
+            occupancy.of_table(self._link, self._queue.table, spec.batched) if spec.model else self._running[spec.name]
+        )
 
 
 def _rates(want: Want) -> list[tuple[str, Rate]]:

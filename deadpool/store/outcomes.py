@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Update
+from sqlalchemy import ColumnElement
 from sqlalchemy.exc import DBAPIError
 
 from deadpool.model.intent import CANCELLED, DONE, PENDING
@@ -14,7 +14,7 @@ from deadpool.store.clock import Clock
 from deadpool.store.database import Database
 from deadpool.store.grouping import grouped
 from deadpool.store.link import Link
-from deadpool.store.queue import Claim, Queue
+from deadpool.store.queue import Claim, Queue, signer
 from deadpool.store.standing import Standing, standings
 
 INTENT_ERRORS_KEPT = timedelta(days=30)
@@ -75,16 +75,23 @@ def write(
     link: Link,
     queue: Queue,
     outcomes: Sequence[Outcome],
-    guarded: Update | None = None,
+    *,
+    expired: ColumnElement[bool] | None = None,
     deleted: Callable[[list[Claim]], int] = lambda claims: 0,
 ) -> None:
-    """Write every outcome through the guard, or raise `ClaimLost`. `deleted` counts the rows that need no write."""
+    """Write every outcome through the guard, or raise `ClaimLost`.
+
+    For another worker's claims, `expired` must hold too. `deleted` counts the rows that need no write.
+    """
     now = link.clock.now()
+    change = queue.guarded_change if expired is None else queue.guarded_change.where(expired)
     for (version, worker, *_), group in grouped(outcomes, _shape).items():
         # Only the outcome of a cancel may follow the cancel's own change of version.
         guard = {"dp_version": version + (group[0].state == CANCELLED), "dp_worker": worker}
         values = _values(queue, group[0], now) | guard | {"dp_keys": [each.claim.key for each in group]}
-        refused = len(group) - link.execute(queue.guarded_change if guarded is None else guarded, values).rowcount
+        # With its name off the row, a worker that was taken for dead cannot mistake this write for one of its own.
+        values["job_worker"] = signer(worker) if expired is None else None
+        refused = len(group) - link.execute(change, values).rowcount
         if refused and refused != deleted([each.claim for each in group]):
             raise ClaimLost
     # An intent's last attempt can be read from its row, so millions of successes cost no second row each.
@@ -151,7 +158,7 @@ def _history(queue: Queue, outcome: Outcome, clock: Clock, now: datetime) -> dic
         "attempt": claim.attempt,
         "state": outcome.state,
         "reason": outcome.reason,
-        "worker": claim.worker,
+        "worker": signer(claim.worker),
         "started_at": started_at,
         "finished_at": started_at + timedelta(seconds=outcome.duration) if started_at and outcome.duration else now,
         "error": outcome.error,

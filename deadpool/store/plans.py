@@ -104,6 +104,11 @@ def _not_backfilled(link: Link, rows: list[dict[str, Any]], backfilled_to: datet
 
 
 @reads
+def first_seen_at(link: Link, job: str) -> datetime | None:
+    return link.execute(select(jobs.c.first_seen_at).where(jobs.c.name == job)).scalar()
+
+
+@reads
 def last_scheduled(link: Link, job: str) -> tuple[bool, datetime | None]:
     """Whether the schedule has made any row for this job, and when the latest one ended, if it has."""
     c = ledger.c

@@ -1,6 +1,7 @@
 """A table of claimable rows, a claim on one of them, and the guard on every write after the claim."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
@@ -22,12 +23,15 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import Mapper
 
+from deadpool.model.columns import Finite
 from deadpool.model.intent import CANCELLED, RUNNING, Intent, tenant_column
 from deadpool.model.spec import Spec
 from deadpool.store.dialects import Dialect
 from deadpool.store.grouping import grouped
 from deadpool.store.link import Record
 from deadpool.store.tables import ledger
+
+_claim_numbers = itertools.count(1)
 
 
 @dataclass(slots=True, eq=False)
@@ -52,6 +56,20 @@ class Claim:
     cancelled: bool = False
 
 
+def signature(worker: str) -> str:
+    """What one claim writes to `job_worker`.
+
+    The name alone would not do: a row that is deleted while it runs may be followed by one with the same key, which
+    the same worker claims at the same version.
+    """
+    return f"{worker}/{next(_claim_numbers)}"
+
+
+def signer(signed: str) -> str:
+    """The worker's own name, which is what stays on a row once its attempt has ended."""
+    return signed.partition("/")[0]
+
+
 def in_state(columns: Any, *states: str) -> ColumnElement[bool]:
     # Spelt out, not bound, or a partial index could not serve a prepared statement.
     names: list[ColumnElement[str]] = [literal_column(f"'{state}'") for state in states]
@@ -65,8 +83,8 @@ def is_held(columns: Any) -> ColumnElement[bool]:
 
 
 def first(column: ColumnElement[Any], *conditions: ColumnElement[bool]) -> ScalarSelect[Any]:
-    """The least value of an indexed column, read from one end of the index."""
-    return select(column).where(*conditions).order_by(column).limit(1).scalar_subquery()
+    """The earliest time in an indexed column, read from one end of the index."""
+    return select(Finite(column)).where(*conditions).order_by(column).limit(1).scalar_subquery()
 
 
 class Queue:
@@ -83,8 +101,9 @@ class Queue:
         self.keys = dialect.among_keys(self.key, "dp_keys")
         self.unchanged = and_(self.keys, c.job_version == bindparam("dp_version"))
         self.guard = and_(self.unchanged, c.job_worker == bindparam("dp_worker"))
+        self.due_at = Finite(c.job_due_at).label("job_due_at")
         self.claim_columns: list[ColumnElement[Any]] = [
-            *(self.key, c.job_version, c.job_attempts, c.job_recoveries, c.job_scheduled_for, c.job_due_at),
+            *(self.key, c.job_version, c.job_attempts, c.job_recoveries, c.job_scheduled_for, self.due_at),
             *(() if model else (c.job, c.origin, c.payload, c.checkpoint, c.first_started_at)),
         ]
         # Both set whichever columns their parameters name.

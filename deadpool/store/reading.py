@@ -16,7 +16,7 @@ from deadpool.store.database import reads
 from deadpool.store.link import Link, Query, Record
 from deadpool.store.lookup import find
 from deadpool.store.outcomes import row_key
-from deadpool.store.queue import Queue, in_state, queue_of
+from deadpool.store.queue import Queue, in_state, queue_of, signer
 from deadpool.store.tables import attempts, ledger
 
 MOST_ATTEMPTS = 1000
@@ -45,7 +45,7 @@ def occurrences(
     else:
         parts = [(c.id, [c.job.in_(by_name)])]
     found = [
-        (row._mapping[newness] or row.job_due_at, row)
+        (getattr(row, newness.name) or row.job_due_at, row)
         for newness, conditions in parts
         for row in link.execute(rows.where(*conditions).order_by(newness.desc()))
     ]
@@ -69,7 +69,10 @@ def get(link: Link, spec: Spec, id: object) -> Occurrence:
 
 
 def _columns(queue: Queue) -> Query:
-    return select(queue.key, *(queue.c[each.name] for each in job_columns())) if queue.model else select(ledger)
+    if queue.model is None:
+        return select(ledger)
+    others = (queue.c[each.name] for each in job_columns() if each.name != "job_due_at")
+    return select(queue.key, queue.due_at, *others)
 
 
 def _through(rows: Query, index: str) -> Query:
@@ -109,7 +112,7 @@ def _latest_attempt(found: Occurrence, worker: str | None) -> AttemptRecord:
         attempt=found.attempt,
         state=found.state,
         reason=found.reason,
-        worker=worker,
+        worker=worker and signer(worker),
         started_at=found.started_at,
         finished_at=found.finished_at,
         error=None if found.state == RUNNING else found.error,

@@ -9,10 +9,12 @@ from sqlalchemy import delete, or_, select, update
 
 from deadpool.model.spec import Spec
 from deadpool.store.database import reads, writes
-from deadpool.store.limits import lock_names
 from deadpool.store.link import Link
 from deadpool.store.queue import queue_of
 from deadpool.store.tables import jobs, limits, workers
+
+REMEMBERED = timedelta(minutes=10)
+"""How long the row of a worker that has fallen silent is kept."""
 
 
 class Peer(NamedTuple):
@@ -29,7 +31,7 @@ def register(link: Link, specs: Collection[Spec]) -> datetime:
     rows = [_job_row(link, spec) for spec in sorted(specs, key=lambda spec: spec.name)]
     if rows:
         link.execute(link.dialect.upsert(jobs, replace=("limit_key", "table_schema", "table_name", "batched")), rows)
-    if names := sorted({name for spec in specs for name in lock_names(spec)}):
+    if names := sorted({name for spec in specs for name in spec.locks}):
         link.execute(link.dialect.upsert(limits), [{"name": name} for name in names])
     return link.read_clock()
 
@@ -54,6 +56,12 @@ def peers(link: Link) -> list[Peer]:
     """The workers that are alive."""
     alive = link.execute(select(workers).where(workers.c.expires_at > link.read_clock()))
     return [Peer(row.id, row.started_at, json.loads(row.jobs), json.loads(row.problems)) for row in alive]
+
+
+def served_lately(link: Link) -> set[str]:
+    """The jobs of the workers that are alive, or that may only have been held up."""
+    rows = link.execute(select(workers.c.jobs).where(workers.c.expires_at > link.clock.now() - REMEMBERED))
+    return {job for (its_jobs,) in rows for job in json.loads(its_jobs)}
 
 
 def _note_successes(link: Link, successes: Mapping[str, datetime]) -> None:

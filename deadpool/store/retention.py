@@ -16,6 +16,7 @@ from deadpool.store.link import Link, Query
 from deadpool.store.locking import lock_first
 from deadpool.store.outcomes import row_key
 from deadpool.store.queue import in_state, queue_of
+from deadpool.store.registry import REMEMBERED
 from deadpool.store.sessions import RunSession
 from deadpool.store.tables import attempts, claims, ledger, workers
 
@@ -82,9 +83,9 @@ def _delete_intents(database: Database, spec: Spec, rows: Query) -> int:
 def prune_bookkeeping(link: Link) -> bool:
     """Delete the notes on dead workers, on claims that have left their window, and on intents' old errors."""
     now, more = link.clock.now(), False
-    for table in (workers, claims, attempts):
+    for table, cutoff in ((workers, now - REMEMBERED), (claims, now), (attempts, now)):
         key = list(table.primary_key)
-        expired = select(*key).where(table.c.expires_at < now).limit(BATCH).with_for_update(skip_locked=True)
+        expired = select(*key).where(table.c.expires_at < cutoff).limit(BATCH).with_for_update(skip_locked=True)
         if keys := [tuple(row) for row in link.execute(expired)]:
             link.execute(delete(table).where(tuple_(*key).in_(keys)))
         more |= len(keys) == BATCH

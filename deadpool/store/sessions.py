@@ -17,17 +17,24 @@ from deadpool.store.outcomes import ClaimLost, Outcome
 from deadpool.store.queue import Claim, Queue, guard_parameters
 from deadpool.store.standing import Standing, standings
 
+OWNER = "deadpool.database"
+"""In the `info` of a job's or a simulation's session: the database that it is on."""
 COMMIT_REFUSED = (
     "this session commits together with the row's completion, so it cannot be committed by hand; "
     "use session.flush() to write now, or run.checkpoint() to commit the work so far"
 )
 
 
+class _RunConnection(Connection):
+    def commit(self) -> None:
+        raise RuntimeError(COMMIT_REFUSED)
+
+
 class RunSession(Session):
     """A session that connects when first needed, and that only Deadpool commits."""
 
     def __init__(self, database: Database, queue: Queue, engine: Engine | None = None) -> None:
-        super().__init__(engine or database.sessions, expire_on_commit=False)
+        super().__init__(engine or database.sessions, expire_on_commit=False, info={OWNER: database})
         self._database, self._queue, self._engine = database, queue, engine or database.sessions
         self._connection: Connection | None = None
         self._lock = threading.Lock()
@@ -53,7 +60,7 @@ class RunSession(Session):
             raise JobCancelled("this attempt was abandoned, and its session is closed")
         if self._connection is None:
             self._unreachable = True
-            self._connection = self._engine.connect()
+            self._connection = _RunConnection(self._engine)
             self._unreachable = False
         return self._connection
 

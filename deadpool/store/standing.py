@@ -9,7 +9,7 @@ from deadpool.model.intent import CANCELLED
 from deadpool.store.database import reads
 from deadpool.store.link import Link
 from deadpool.store.locking import skipping_locked
-from deadpool.store.queue import Claim, Queue
+from deadpool.store.queue import Claim, Queue, signer
 
 
 class Standing(enum.Enum):
@@ -39,11 +39,12 @@ def standings(
 
     def standing(claim: Claim) -> tuple[Standing, str | None]:
         _, version, worker, state, finished_at = seen.get(claim.key) or (None, 0, None, None, None)
-        changes = version - claim.version if worker == claim.worker else None
+        changes = version - claim.version
         stopping = changes == 1 and state == CANCELLED and finished_at is None
-        if changes == 0 or stopping:
+        if worker == claim.worker and (changes == 0 or stopping):
             ours = Standing.CANCELLED if stopping else Standing.HELD
             return ours if claim.key in locked else Standing.LOCKED, state
-        return Standing.ENDED if changes == (2 if state == CANCELLED else 1) else Standing.LOST, state
+        ended = worker == signer(claim.worker) and changes == (2 if state == CANCELLED else 1)
+        return Standing.ENDED if ended else Standing.LOST, state
 
     return [standing(claim) for claim in claims]

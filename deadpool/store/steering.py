@@ -1,9 +1,12 @@
 """An operator's changes to rows and jobs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import and_, or_, select, update
+from sqlalchemy import and_, select, update
+from sqlalchemy.exc import DBAPIError
 
 from deadpool.model.errors import Refused
 from deadpool.model.intent import CANCELLED, DONE, FAILED, PENDING, RUNNING
@@ -17,6 +20,19 @@ from deadpool.store.queue import Queue, in_state, queue_of
 from deadpool.store.tables import jobs
 
 BATCH = 1000
+
+
+@contextmanager
+def refused_if_locked(database: Database, spec: Spec, id: object) -> Iterator[None]:
+    try:
+        yield
+    except DBAPIError as error:
+        if not database.is_contention(error):
+            raise
+        raise Refused(
+            f"{spec.name} {id} is locked by a transaction, such as that of a running job which has flushed its writes; "
+            "nothing was changed, so try again when that has ended"
+        ) from error
 
 
 @writes
@@ -67,8 +83,8 @@ def reschedule(database: Database, spec: Spec, id: object, at: datetime | None, 
         if row.job_state != PENDING and not recurs:
             raise Refused(f"{spec.name} {id} is {row.job_state}, and only pending work can be moved; use retry")
         changes = values | ({"job_attempts": 0, "job_recoveries": 0} if recurs else {})
-        # Work that has been tried keeps its key, and a schedule's occurrence stays the one for its instant.
-        if not recurs and (row.job_attempts or (queue.model is None and row.origin != "submit")):
+        # Work that has been started keeps its key, and a schedule's occurrence stays the one for its instant.
+        if not recurs and (row.job_attempts or row.job_worker or (queue.model is None and row.origin != "submit")):
             del changes["job_scheduled_for"]
         _change(link, queue, [row[0]], changes)
 
@@ -76,28 +92,34 @@ def reschedule(database: Database, spec: Spec, id: object, at: datetime | None, 
 
 
 def resume(database: Database, spec: Spec) -> None:
-    paused = select(jobs.c.paused).where(jobs.c.name == spec.name)
-    if "recurrence" in spec.hooks and database.read(lambda link: link.execute(paused).scalar()):
-        # Rows whose instant passed meanwhile become new again, and so are placed at their next one.
-        queue, now = queue_of(spec, database.dialect), database.read(Link.read_clock)
-        c, anew = queue.c, now - (spec.delay or timedelta(0))
-        missed = or_(and_(c.job_scheduled_for.is_(None), c.job_due_at < anew), c.job_scheduled_for == c.job_due_at)
-        rows = select(queue.key).where(in_state(c, PENDING), c.job_due_at <= now, c.job_attempts == 0, missed)
-        _change_all(database, queue, rows, {"job_scheduled_for": None, "job_due_at": anew})
+    pause = select(jobs.c.resumed_at).where(jobs.c.name == spec.name, jobs.c.paused)
+    has_instants = spec.model and (spec.repeat or "recurrence" in spec.hooks)
+    if has_instants and (paused := database.read(lambda link: link.execute(pause).first())):
+        _pass_over(database, spec, paused[0])
     set_paused(database, spec.name, False)
 
 
 @writes
 def set_paused(link: Link, job: str, paused: bool) -> None:
     link.execute(link.dialect.upsert(jobs), {"name": job})
-    values = {"paused": paused, "version": jobs.c.version + 1} | ({} if paused else {"resumed_at": link.read_clock()})
+    values = {"paused": paused, "version": jobs.c.version + 1, "resumed_at": link.read_clock()}
     link.execute(update(jobs).where(jobs.c.name == job, jobs.c.paused != paused).values(values))
+
+
+def _pass_over(database: Database, spec: Spec, since: datetime | None) -> None:
+    """Make the intents whose instant has passed since then new again, so that they are placed at their next one."""
+    queue, now = queue_of(spec, database.dialect), database.read(Link.read_clock)
+    c, anew = queue.c, now - (spec.delay or timedelta(0))
+    unplaced = and_(c.job_scheduled_for.is_(None), c.job_due_at < anew)
+    missed = and_(c.job_scheduled_for == c.job_due_at, *([c.job_due_at > since] if since else []))
+    rows = select(queue.key).where(in_state(c, PENDING), c.job_due_at <= now, c.job_attempts == 0, unplaced | missed)
+    _change_all(database, queue, rows, {"job_scheduled_for": None, "job_due_at": anew})
 
 
 def _lock(link: Link, spec: Spec, id: object) -> tuple[Queue, Record]:
     queue = queue_of(spec, link.dialect)
     c = queue.c
-    columns = [*queue.claim_columns, c.job_state, c.job_lease_until, *([] if queue.model else [c.missed])]
+    columns = [*queue.claim_columns, c.job_state, c.job_worker, c.job_lease_until, *([] if queue.model else [c.missed])]
     return queue, find(link, spec, select(*columns).with_for_update(key_share=True), id)
 
 

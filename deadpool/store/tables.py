@@ -25,6 +25,7 @@ jobs = _table(
     Column("name", _NAME, primary_key=True),
     Column("version", BigInteger, nullable=False, server_default=text("0")),
     Column("paused", Boolean, nullable=False, server_default=false()),
+    # While the job is paused, this is when the pause began.
     Column("resumed_at", instant()),
     # The plan: every instant up to planned_to is in the ledger, and next_at is the one after it.
     Column("schedule", any_text()),

@@ -32,9 +32,10 @@ class Stretch:
 def walk(link: Link, queue: Queue, cursor: Any) -> Stretch:
     """Hop along the tenant index, from one tenant's first row to the next one's."""
     now = {"dp_now": link.clock.now()}
-    ends = [tenant for newest in (True, False) for tenant in link.execute(_at_end(queue, newest), now).scalars()]
-    if not ends:
-        return Stretch([], [], 0, None)
+    oldest = link.execute(_at_end(queue, False), now).scalars().all()
+    if len(oldest) < STRIDE:  # These are all the due rows, so a lap would pass only idle tenants.
+        return Stretch(list(dict.fromkeys(oldest)), [], 0, None)
+    ends = [*link.execute(_at_end(queue, True), now).scalars(), *oldest]
     heads = list(link.execute(_first_of_null(queue)).all()) if cursor is None and _tenant(queue).nullable else []
     if link.dialect.arrays:
         hops = list(link.execute(_hops(queue, cursor is None), {"dp_after": cursor}).all())

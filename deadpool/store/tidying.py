@@ -1,18 +1,22 @@
 """SQLite compares times as text, so a due time that plain SQL has spelt another way is rewritten in ours."""
 
+import math
+
 from sqlalchemy import Integer, String, bindparam, cast, func, literal_column, or_, select
 
 from deadpool.model.columns import SQLITE_FORMAT, DatabaseNow
-from deadpool.model.intent import FAILED
+from deadpool.model.intent import FAILED, PENDING
 from deadpool.store.database import Database
 from deadpool.store.link import Link
-from deadpool.store.queue import Queue
+from deadpool.store.queue import Queue, in_state
 
 _ROWID = literal_column("rowid", Integer)
+_BEFORE_ALL = -(2**63)
+REVIEWED_A_SECOND = 2000
 
 
 class Tidier:
-    """Looks at each row of one table once, as it arrives."""
+    """Looks at the rows of one table as they arrive, and now and then at all that are pending."""
 
     def __init__(self, database: Database, queue: Queue) -> None:
         self._database, self._queue = database, queue
@@ -21,16 +25,23 @@ class Tidier:
         self._new_and_odd = (bindparam("dp_seen") < _ROWID, odd)
         last = select(func.max(_ROWID)).select_from(queue.table).scalar_subquery()
         self._look = select(last, select(queue.key).where(*self._new_and_odd).exists())
-        self._seen = 0
+        self._review = select(func.count(), func.max(odd)).where(in_state(queue.c, PENDING))
+        self._seen, self._review_at = _BEFORE_ALL, -math.inf
 
     def start_over(self) -> None:
-        self._seen = 0
+        self._seen = _BEFORE_ALL
 
     def tidy(self) -> None:
+        # An UPDATE, or an INSERT with an id below the highest, does not show as a new rowid.
+        if (now := self._database.clock.monotonic()) >= self._review_at:
+            pending, any_odd = self._database.read(lambda link: link.execute(self._review).one())
+            self._review_at = now + pending // REVIEWED_A_SECOND
+            if any_odd:
+                self.start_over()
         last, any_odd = self._database.read(lambda link: link.execute(self._look, {"dp_seen": self._seen}).one())
         if any_odd:
             self._database.write(self._rewrite)
-        self._seen = last or 0
+        self._seen = _BEFORE_ALL if last is None else last
 
     def _rewrite(self, link: Link) -> None:
         due_at, rows = self._queue.c.job_due_at, self._queue.change().where(*self._new_and_odd)

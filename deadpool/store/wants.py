@@ -39,6 +39,7 @@ class Request:
     rows: int
     calls: int
     worker: str
+    """This claim's signature."""
     lease: timedelta
     recovered: bool
     """Whether the worker can take one recovered row."""

@@ -68,8 +68,8 @@ def make_run(
     cancelled: bool = False,
 ) -> Run:
     """A run with these fields. `now()` starts at `started_at`, or else `scheduled_for`, and moves only by `sleep()`."""
-    started_at = utc(started_at or scheduled_for or datetime.now(UTC), "started_at")
-    utc(scheduled_for or started_at, "scheduled_for")
+    due_at = datetime.now(UTC) if scheduled_for is None else utc(scheduled_for, "scheduled_for")
+    started_at = due_at if started_at is None else utc(started_at, "started_at")
     host = _TestHost(started_at, session, async_session, cancelled)
     payload = from_json(to_json(payload, "the payload"))
     return Run(host, id, job, scheduled_for or started_at, started_at, attempt, trigger, payload, state)

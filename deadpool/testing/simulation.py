@@ -3,7 +3,7 @@
 import asyncio
 import math
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
 from datetime import datetime, timedelta
 from typing import Any, Literal, Self
@@ -16,10 +16,12 @@ from deadpool.executor.worker import Worker
 from deadpool.model.job import IntentJob, Job
 from deadpool.model.policies import is_span
 from deadpool.model.roster import read_specs
+from deadpool.model.spec import Spec
 from deadpool.pool import Deadpool
 from deadpool.schedules import utc
 from deadpool.store.engines import is_in_memory, read_url
 from deadpool.store.queue import queue_of
+from deadpool.store.sessions import OWNER
 from deadpool.store.stamping import Stamper
 from deadpool.testing.histories import Fault
 from deadpool.testing.virtual import Stage, VirtualClock
@@ -52,7 +54,7 @@ class Simulation:
         self._cleanup = ExitStack()
         self._event_loop = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._cleanup.callback(self._event_loop.close)
-        self.pool = self._build_pool(list(jobs), database)
+        self.pool = self._build_pool(read_specs(jobs).values(), database)
         """The pool, for asking, steering and seeing. Do not start it."""
         specs = self.pool._specs.values()
         of_intents = (queue_of(spec, self.pool._database.dialect).table.metadata for spec in specs if spec.model)
@@ -76,7 +78,7 @@ class Simulation:
 
     def session(self) -> Session:
         """A new session on the database. The intents that it commits are stamped with the virtual time."""
-        session = Session(self.pool._database.application)
+        session = Session(self.pool._database.application, info={OWNER: self.pool._database})
         event.listen(
             session, "after_commit", lambda _: None if session.in_nested_transaction() else self._stamper.stamp()
         )
@@ -127,7 +129,7 @@ class Simulation:
         self._crashes.clear()
         self.advance(SETTLING)
 
-    def _build_pool(self, jobs: list[Job | IntentJob[Any]], database: str | URL | Engine) -> Deadpool:
+    def _build_pool(self, specs: Collection[Spec], database: str | URL | Engine) -> Deadpool:
         url = database.url if isinstance(database, Engine) else make_url(database)
         scratch = url.get_backend_name() == "sqlite" and is_in_memory(url)
         if scratch:
@@ -135,7 +137,7 @@ class Simulation:
                 raise ValueError("a simulation cannot share an in-memory Engine; leave database out, and use session()")
             # A file all the same, so that each session has a transaction of its own, as it would in production.
             database = f"sqlite:///{self._cleanup.enter_context(tempfile.TemporaryDirectory())}/simulation.db"
-        needs_async = any(spec.is_async for spec in read_specs(jobs).values())
+        jobs, needs_async = [spec.job for spec in specs], any(spec.is_async for spec in specs)
         pool = Deadpool(database, jobs, async_engine=self._async_engine(read_url(database)) if needs_async else None)
         pool._database.clock = self._clock
         if pool._database.dialect.one_writer:
@@ -146,6 +148,8 @@ class Simulation:
         return pool
 
     def _async_engine(self, url: URL) -> AsyncEngine | None:
+        if _in_event_loop():
+            raise RuntimeError("a Simulation runs async jobs on an event loop of its own; make the test a plain def")
         with suppress(ImportError):
             backend = url.get_backend_name()
             engine = create_async_engine(url.set(drivername=f"{backend}+{ASYNC_DRIVERS[backend]}"))
@@ -207,6 +211,13 @@ class Simulation:
         if self._errors:
             error, self._errors = self._errors[0], []
             raise error
+
+
+def _in_event_loop() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
 
 
 def _hurry(connection: Any, _: object) -> None:

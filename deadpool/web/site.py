@@ -10,6 +10,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from deadpool.frontend.words import EXPLAINED
+from deadpool.model.errors import Refused
 from deadpool.pool import Deadpool
 from deadpool.web.guard import Guard
 from deadpool.web.pages import Pages
@@ -27,9 +28,19 @@ def dashboard(
     """
     token = token or os.environ.get("DEADPOOL_DASHBOARD_TOKEN")
     hosts = [hosts] if isinstance(hosts, str) else hosts
+    if unclear := [host for host in hosts if "*" in host or "/" in host]:
+        raise Refused(f"hosts holds {unclear[0]!r}; give each name in full and alone, such as admin.example.com")
     pages = Pages(pool, read_only)
+    return Starlette(
+        routes=_routes(pages),
+        middleware=[Middleware(Guard, token, hosts, read_only)],
+        exception_handlers=dict.fromkeys(EXPLAINED, pages.problem),
+    )
+
+
+def _routes(pages: Pages) -> list[Route | Mount]:
     # Names and ids travel in the query: in a path, proxies and browsers would reinterpret "/" and "..".
-    routes = [
+    return [
         Route("/", pages.overview),
         Route("/job", pages.job),
         Route("/row", pages.row),
@@ -41,8 +52,3 @@ def dashboard(
         Route("/resume", pages.resume, methods=["POST"]),
         Mount("/static", StaticFiles(packages=[("deadpool.web", "static")])),
     ]
-    return Starlette(
-        routes=routes,
-        middleware=[Middleware(Guard, token, hosts, read_only)],
-        exception_handlers=dict.fromkeys(EXPLAINED, pages.problem),
-    )

@@ -1,4 +1,5 @@
 import json
+from importlib import metadata
 
 import pytest
 from sqlalchemy import create_engine, inspect
@@ -51,3 +52,8 @@ def test_the_printed_sql_makes_tables_that_a_worker_accepts(call, url, make_pool
     pool.drain()
     assert pool.get("Rates", id).state == "done"
     assert call("check").ok.startswith("ok")
+
+
+def test_version_needs_no_pool(call, monkeypatch):
+    monkeypatch.delenv("DEADPOOL_APP")
+    assert call("--version").ok == f"deadpool {metadata.version('deadpool-jobs')}\n"

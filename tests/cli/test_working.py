@@ -70,6 +70,16 @@ def test_only_leaves_other_jobs_alone_but_can_still_submit_them(call, write_app,
     assert states(engine, Task) == {"pending": 1}
 
 
+def test_the_applications_own_stop_ends_a_worker_that_runs_only_some_jobs(call, write_app, pool):
+    last = (
+        "class Last(Job):\n    name = 'Rates'\n    def perform(self, run): threading.Thread(target=pool.stop).start()"
+    )
+    write_app("[Last(), Tasks()]", prelude=last)
+    id = pool.trigger("Rates")
+    assert call("run", "--only", "Rates").code == 0
+    assert pool.get("Rates", id).state == "done"
+
+
 def test_a_port_in_use_is_refused_before_any_work_starts(call, engine):
     add(engine, Task)
     with socket.create_server(("127.0.0.1", 0)) as taken:

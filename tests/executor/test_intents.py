@@ -6,30 +6,13 @@ import uuid
 from datetime import UTC, datetime
 
 import pytest
-from sqlalchemy import Enum, ForeignKey, String, create_engine, delete, func, select, text, update
+from sqlalchemy import Enum, ForeignKey, String, create_engine, func, select, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, object_session, relationship
 
 from deadpool import GiveUp, Intent, IntentJob, Job, Retry, Snooze
 from tests.support.app import Effect, Message, Task, add, effects, rows, states
+from tests.support.scripted import Each, InBatches
 from tests.support.waiting import PATIENCE, seconds, until
-
-
-class Each(IntentJob[Task]):
-    def __init__(self, work=lambda task, run: None):
-        self.work, self.seen = work, []
-
-    def perform(self, task, run):
-        self.seen.append(task.id)
-        self.work(task, run)
-
-
-class InBatches(IntentJob[Task]):
-    def __init__(self, work=lambda batch, run: None):
-        self.work, self.seen = work, []
-
-    def perform_batch(self, batch, run):
-        self.seen.append([task.id for task in batch])
-        self.work(batch, run)
 
 
 def test_a_plain_insert_is_an_enqueue_and_the_row_belongs_to_the_session(make_pool, engine):
@@ -45,23 +28,6 @@ def test_a_plain_insert_is_an_enqueue_and_the_row_belongs_to_the_session(make_po
         ("B", "done", 1, None),
     ]
     assert all(row.job_scheduled_for == row.job_due_at <= row.job_finished_at for row in rows(engine, Task))
-
-
-def test_one_rows_session_never_leaks_into_the_next(make_pool, engine):
-    sessions = []
-
-    def work(task, run):
-        assert list(run.session) == [task]
-        if task.id % 3 == 0:
-            sessions.append(run.session)
-        elif task.id % 3 == 1:
-            task.note = "undone"
-            raise ValueError
-
-    add(engine, Task, 30)
-    make_pool(Each(work), threads=1).drain()
-    assert states(engine, Task) == {"done": 20, "failed": 10}
-    assert {row.note for row in rows(engine, Task)} == {None} and len(set(map(id, sessions))) == 10
 
 
 def test_a_row_for_later_waits_and_a_naive_time_is_refused(make_pool, engine):
@@ -131,27 +97,6 @@ def test_hooks_take_the_row_first(make_pool, engine):
     assert [(each.attempt, each.state) for each in pool.get(Hooked, 2).attempts] == [(1, "pending"), (2, "failed")]
 
 
-DELETES = {
-    "object": lambda session, task: session.delete(task),
-    "statement": lambda session, task: session.execute(delete(Task).where(Task.id == task.id)),
-    "plain SQL": lambda session, task: session.execute(text("DELETE FROM tasks")),
-}
-
-
-@pytest.mark.parametrize("stale", [False, True])
-@pytest.mark.parametrize("how", DELETES)
-def test_a_job_may_delete_its_own_row_while_it_is_the_owner(make_pool, engine, how, stale):
-    def work(task, run):
-        with engine.begin() as connection:
-            connection.execute(update(Task).values(job_version=Task.job_version + int(stale)))
-        DELETES[how](run.session, task)
-        run.session.add(Effect(what="once"))
-
-    add(engine, Task)
-    make_pool(job := Each(work)).drain()
-    assert (job.seen, len(rows(engine, Task)), effects(engine)) == (([1], 1, []) if stale else ([1], 0, ["once"]))
-
-
 def test_gave_up_for_one_row_outlasts_the_failure_of_its_batch(make_pool, engine):
     class Doomed(InBatches):
         def may_run(self, task, run):
@@ -165,16 +110,6 @@ def test_gave_up_for_one_row_outlasts_the_failure_of_its_batch(make_pool, engine
     add(engine, Task, 2)
     make_pool(Doomed(lambda batch, run: 1 / 0)).drain()
     assert [row.note for row in rows(engine, Task)] == ["GiveUp", "ZeroDivisionError"]
-
-
-def test_the_applications_own_edit_does_not_void_the_claim(make_pool, engine):
-    def work(task, run):
-        with engine.begin() as connection:
-            connection.execute(update(Task).values(note="edited meanwhile"))
-
-    add(engine, Task)
-    make_pool(Each(work)).drain()
-    assert [(row.job_state, row.note) for row in rows(engine, Task)] == [("done", "edited meanwhile")]
 
 
 def test_a_batch_is_one_call_with_a_key_for_each_row(make_pool, engine):

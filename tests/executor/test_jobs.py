@@ -1,44 +1,13 @@
-"""Submitted jobs on real threads: outcomes, hooks and the session."""
+"""Submitted jobs on real threads: outcomes and hooks."""
 
-import threading
 from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
-from sqlalchemy import create_engine, select, text
-from sqlalchemy.exc import IntegrityError
-from sqlalchemy.orm import Session
 
-from deadpool import GiveUp, Job, Retry, Snooze
+from deadpool import GiveUp, Retry, Snooze
 from tests.support.app import Effect, effects
-from tests.support.waiting import PATIENCE, reaches, seconds
-
-
-class Scripted(Job):
-    """Calls the next of its steps on each attempt."""
-
-    def __init__(self, *steps):
-        self.steps, self.runs = list(steps), []
-
-    def perform(self, run):
-        self.runs.append(run)
-        self.steps.pop(0)(run)
-
-
-def write(what, then=None):
-    def step(run):
-        run.session.add(Effect(what=what))
-        run.session.flush()
-        if then:
-            raise then
-
-    return step
-
-
-def run_once(make_pool, job, payload=None, **options):
-    pool = make_pool(job, **options)
-    id = pool.submit(job.name, payload)
-    pool.drain()
-    return pool.get(job.name, id)
+from tests.support.scripted import Scripted, run_once, write
+from tests.support.waiting import seconds
 
 
 def test_a_submitted_job_runs_with_its_payload_and_its_effect_commits(make_pool, engine):
@@ -135,105 +104,6 @@ def test_any_error_is_stored_capped(make_pool, engine, error):
     assert row.state == "failed" and row.error.startswith(type(error).__name__) and len(row.error) <= 12_000
 
 
-def commit_by_hand(run):
-    run.session.add(Effect(what="early"))
-    run.session.commit()
-
-
-def commit_by_block(run):
-    with run.session.begin():
-        run.session.add(Effect(what="early"))
-
-
-@pytest.mark.parametrize("step", [commit_by_hand, commit_by_block])
-def test_committing_by_hand_raises_and_points_to_checkpoint(make_pool, engine, step):
-    assert "run.checkpoint()" in run_once(make_pool, Scripted(step)).error
-    assert effects(engine) == []
-
-
-def test_a_savepoint_or_a_closed_session_neither_commits_nor_loses_work(make_pool, engine):
-    def step(run):
-        with run.session as session, session.begin_nested():
-            session.add(Effect(what=f"attempt {run.attempt}"))
-        if run.attempt == 1:
-            raise OSError
-
-    run_once(make_pool, Scripted(step, step).using(failure=Retry(2, wait=seconds(0))))
-    assert effects(engine) == ["attempt 2"]
-
-
-def test_a_job_may_roll_back_and_carry_on(make_pool, engine):
-    def step(run):
-        with pytest.raises(IntegrityError):
-            run.session.execute(text("INSERT INTO effects (id, what) VALUES (1, 'a'), (1, 'b')"))
-        run.session.rollback()
-        run.session.add(Effect(what="second thoughts"))
-
-    assert run_once(make_pool, Scripted(step)).state == "done"
-    assert effects(engine) == ["second thoughts"]
-
-
-def test_a_write_that_fails_at_the_commit_fails_the_attempt(make_pool, engine):
-    row = run_once(make_pool, Scripted(lambda run: run.session.add(Effect(what=None))))
-    assert row.state == "failed" and row.error.startswith(("IntegrityError", "OperationalError"))
-
-
-def test_the_session_is_transactional_on_an_autocommit_engine(make_pool, url, engine):
-    autocommit = create_engine(url, isolation_level="AUTOCOMMIT")
-    run_once(make_pool, Scripted(write("never", ValueError())), database=autocommit)
-    autocommit.dispose()
-    assert effects(engine) == []
-
-
-def test_the_session_is_read_committed_whatever_the_engine_says(make_pool, url, engine):
-    def step(run):
-        run.session.scalars(select(Effect)).all()
-        with Session(engine) as other, other.begin():
-            other.add(Effect(what="meanwhile"))
-        assert run.session.scalars(select(Effect.what)).all() == ["meanwhile"]
-
-    strict = create_engine(url, isolation_level="SERIALIZABLE")
-    assert run_once(make_pool, Scripted(step), database=strict).error is None
-    strict.dispose()
-
-
-def test_a_checkpoint_survives_the_failure_of_its_attempt(make_pool, engine):
-    def first(run):
-        run.session.add(Effect(what="page 1"))
-        run.checkpoint({"page": 1})
-        write("page 2, undone", OSError())(run)
-
-    job = Scripted(first, write("page 2")).using(failure=Retry(2, wait=seconds(0)))
-    run_once(make_pool, job)
-    assert job.runs[1].state == {"page": 1}
-    assert effects(engine) == ["page 1", "page 2"]
-
-
-@pytest.mark.parametrize("commits", [True, False])
-def test_submit_joins_the_callers_transaction_even_on_first_use(make_pool, engine, commits):
-    pool = make_pool(Scripted(write("ran")))
-    with Session(engine) as session:
-        session.add(Effect(what="order"))
-        session.flush()
-        pool.submit(Scripted, session=session)
-        session.commit() if commits else session.rollback()
-    pool.drain()
-    assert effects(engine) == (["order", "ran"] if commits else [])
-
-
-def test_a_job_submits_another_with_its_own_completion(make_pool, engine):
-    def chain(run):
-        pool.submit("next", session=run.session)
-        if run.attempt == 1:
-            raise OSError
-
-    first = Scripted(chain, chain).using(failure=Retry(2, wait=seconds(0)))
-    pool = make_pool(first, Scripted(write("next ran")).using(name="next"))
-    pool.submit(first)
-    pool.drain()
-    assert [row.state for row in pool.occurrences("next")] == ["done"]
-
-
 def test_times_keep_their_microseconds_and_instant_from_any_zone(make_pool):
     at = datetime(2040, 6, 1, 12, 0, 0, 123456, tzinfo=timezone(timedelta(hours=5, minutes=45)))
     pool = make_pool(Scripted())
@@ -259,17 +129,6 @@ def test_a_listener_hears_every_outcome_and_its_errors_harm_nothing(make_pool, e
     job = Scripted(write("x", OSError()), write("y")).using(failure=Retry(2, wait=seconds(0)))
     assert run_once(make_pool, job, on_event=listener).state == "done"
     assert heard == [("Scripted", "pending", "error", 1), ("Scripted", "done", None, 2)]
-
-
-def test_no_work_starts_until_the_application_is_ready(make_pool, engine):
-    ready, asked = threading.Event(), threading.Semaphore(0)
-    pool = make_pool(job := Scripted(write("ran")), ready=lambda: asked.release() or ready.is_set())
-    id = pool.submit(job)
-    with pool:
-        assert all(asked.acquire(timeout=PATIENCE) for _ in range(3))
-        assert job.runs == []
-        ready.set()
-        reaches(pool, job, id, "done")
 
 
 def test_a_worker_leaves_jobs_that_it_does_not_know_alone(make_pool, engine):

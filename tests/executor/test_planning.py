@@ -6,9 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from deadpool import AfterEach, AtMost, CatchUp, Cron, Daily, Every, Job, Once, Retry, RunLatest, Schedule, SkipMissed
-from tests.support.waiting import START, seconds
-
-MINUTE, HOUR, DAY = timedelta(minutes=1), timedelta(hours=1), timedelta(days=1)
+from tests.support.waiting import DAY, HOUR, MINUTE, START, seconds
 
 
 class Noting(Job):
@@ -159,17 +157,6 @@ def test_the_wait_between_retries_is_stored_and_survives_a_restart(simulate):
     assert job.began == [timedelta(0), HOUR, 2 * HOUR]
 
 
-def test_old_rows_are_deleted_with_their_attempts_but_the_newest_stays(simulate, engine):
-    sim = simulate(job := Noting().using(repeat=Every(HOUR).during(None, START + DAY), keep=5 * HOUR))
-    waiting = sim.pool.submit(job, at=START + 400 * DAY)
-    sim.advance(DAY)
-    assert len(sim.pool.occurrences(state="done")) == 6
-    sim.advance(100 * DAY)
-    assert ledger(sim) == [(400 * DAY, "pending"), (DAY, "done")] and sim.pool.get(job, waiting)
-    with engine.connect() as connection:
-        assert connection.exec_driver_sql("SELECT count(*) FROM deadpool_attempts").scalar() == 1
-
-
 # Deploys. Each simulation is a worker of its own on the one database.
 
 
@@ -189,6 +176,16 @@ def test_a_changed_schedule_never_applies_to_the_past(simulate):
     new = simulate(job := Noting().using(repeat=Every(HOUR), misfire=CatchUp(100)), start=at(12, 20))
     new.advance(HOUR)
     assert job.instants == [at(13)] and len(new.pool.occurrences()) == 1
+
+
+@pytest.mark.parametrize(
+    ("times", "ran"), [(("07:00", "01:00"), [at(7)]), (("07:00", "07:01"), [at(7)]), (("06:00",), [])]
+)
+def test_an_instant_that_passes_during_a_deploy_runs_if_both_schedules_have_it(simulate, times, ran):
+    simulate(Noting().using(repeat=Daily("07:00", tz="UTC"))).advance(HOUR)
+    new = simulate(job := Noting().using(repeat=Daily(*times, tz="UTC")), start=at(7) + seconds(20))
+    new.advance(seconds(30))
+    assert job.instants == ran
 
 
 def test_a_changed_lambda_is_noticed(simulate):

@@ -4,10 +4,12 @@ import time
 from collections import Counter
 
 import pytest
+from sqlalchemy import update
 
 from tests.support import jobs
 from tests.support.app import Task, add, effects, rows, states
-from tests.support.waiting import reaches, until
+from tests.support.scripted import Each
+from tests.support.waiting import START, reaches, seconds, until
 
 
 def supervise(processes, engine, job):
@@ -85,3 +87,15 @@ def test_a_fork_after_start_harms_neither_parent_nor_child(processes, engine, ma
     assert [(row.state, row.attempt) for row in make_pool(jobs.Tick()).occurrences()] == [("done", 1)] * 3
     assert {each["pid"] for each in processes.journal("start")} == {server.pid}
     assert "ERROR" not in server.log.read_text()
+
+
+def test_after_an_outage_longer_than_its_lease_a_live_worker_gets_to_renew_first(simulate, engine):
+    holder = simulate(job := Each(lambda task, run: run.sleep(100)))
+    add(engine, Task)
+    holder.advance(seconds(10))
+    with engine.begin() as connection:
+        connection.execute(update(Task).values(job_lease_until=START))
+    peer = simulate(job, start=holder.now)
+    for _ in range(10):
+        peer.advance(seconds(10)), holder.advance(seconds(10))
+    assert (job.seen, states(engine, Task)) == ([1], {"done": 1})

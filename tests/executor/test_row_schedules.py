@@ -1,15 +1,13 @@
-"""`delay`, `repeat`, `recurrence` and `keep` for intent rows."""
+"""`delay`, `repeat` and `recurrence` for intent rows."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 import pytest
 from sqlalchemy import text, update
 
-from deadpool import Cron, Daily, Every, IntentJob, Once, Retry
-from tests.support.app import Effect, Task, add, effects, rows, states
-from tests.support.waiting import START, seconds
-
-MINUTE, HOUR, DAY = timedelta(minutes=1), timedelta(hours=1), timedelta(days=1)
+from deadpool import Cron, Daily, Every, IntentJob, Once, Rate, Retry
+from tests.support.app import Effect, Task, add, rows, states
+from tests.support.waiting import DAY, HOUR, MINUTE, START, seconds
 
 
 class Noting(IntentJob[Task]):
@@ -127,36 +125,6 @@ def test_cancel_ends_a_recurrence(simulate, engine):
     assert (len(job.runs), states(engine, Task)) == (1, {"cancelled": 1})
 
 
-class Archived(Noting):
-    keep = DAY
-    broken = False
-
-    def archive(self, tasks, session):
-        session.add(Effect(what=f"archived {len(tasks)}"))
-        session.flush()
-        if self.broken:
-            raise OSError
-
-
-def test_keep_archives_and_deletes_in_small_batches_and_failed_rows_stay(simulate, engine):
-    sim = simulate(job := Archived(), raise_errors=False)
-    add(engine, Task, 600), add(engine, Task, note="Etc/GMT-1")
-    sim.advance(DAY - seconds(1))
-    job.broken = True
-    sim.advance(HOUR)
-    assert (states(engine, Task), effects(engine)) == ({"done": 600, "failed": 1}, [])
-    job.broken = False
-    sim.advance(HOUR)
-    assert (states(engine, Task), effects(engine)) == ({"failed": 1}, ["archived 500", "archived 100"])
-
-
-def test_without_keep_the_applications_rows_are_never_deleted(simulate, engine):
-    sim = simulate(Noting())
-    add(engine, Task)
-    sim.advance(3650 * DAY)
-    assert states(engine, Task) == {"done": 1}
-
-
 def test_a_rows_instants_that_pass_during_a_pause_are_not_run(simulate, engine):
     sim = simulate(job := Digest())
     add(engine, Task, note="UTC")
@@ -169,15 +137,36 @@ def test_a_rows_instants_that_pass_during_a_pause_are_not_run(simulate, engine):
     assert job.began == [21 * HOUR, 32 * HOUR, 32 * HOUR]
 
 
-def test_a_row_that_a_constraint_keeps_does_not_keep_the_others(simulate, engine, caplog):
-    class Kept(Noting):
-        keep = HOUR
+def test_a_pause_keeps_the_rows_that_were_due_before_it(simulate, engine):
+    sim = simulate(job := Digest().using(rate=Rate(2, per=MINUTE)))
+    add(engine, Task, 10, note="UTC")
+    sim.advance(8 * HOUR + seconds(30))
+    sim.pool.pause(job), sim.advance(seconds(1)), sim.pool.resume(job)
+    sim.advance(HOUR)
+    assert [run.scheduled_for for run in job.runs] == [START + 8 * HOUR] * 10
 
-        def archive(self, tasks, session):
-            session.add_all(Effect(what=task.note) for task in tasks)
 
-    sim = simulate(Kept())
-    add(engine, Task, 2, note="fine"), add(engine, Task), add(engine, Task, 2, note="fine")
+def test_a_row_whose_instant_of_repeat_passes_during_a_pause_waits_for_the_next(simulate, engine):
+    sim = simulate(job := Noting().using(repeat=Daily("08:00", tz="UTC")))
+    add(engine, Task)
+    sim.advance(HOUR)
+    sim.pool.pause(job), sim.advance(22 * HOUR), sim.pool.resume(job)
     sim.advance(DAY)
-    assert ([row.id for row in rows(engine, Task)], effects(engine)) == ([3], ["fine"] * 4)
-    assert "deleting Kept's rows failed" in caplog.text
+    assert job.began == [32 * HOUR]
+
+
+def test_a_declined_row_still_recurs_when_its_batch_fails(simulate, engine):
+    class Digests(IntentJob[Task]):
+        recurrence = Digest.recurrence
+
+        def may_run(self, task, run):
+            return task.id != 1
+
+        def perform_batch(self, batch, run):
+            run.session.add(Effect(what=None))
+            run.session.flush()
+
+    sim = simulate(Digests(), raise_errors=False)
+    add(engine, Task, 2, note="UTC")
+    sim.advance(9 * HOUR)
+    assert [(row.job_state, row.job_due_at) for row in rows(engine, Task)] == [("pending", START + 32 * HOUR)] * 2

@@ -6,14 +6,12 @@ from collections import Counter
 from datetime import timedelta
 
 import pytest
-from sqlalchemy import String, func, insert, select
+from sqlalchemy import Engine, String, event, func, insert, select
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from deadpool import AtMost, Intent, IntentJob, Quota, Rate, Retry
 from tests.support.app import Effect, Message, Task, add, rows, states
-from tests.support.waiting import PATIENCE, START, seconds, until
-
-MINUTE = timedelta(minutes=1)
+from tests.support.waiting import DAY, MINUTE, PATIENCE, START, seconds, until
 
 
 class Send(IntentJob[Message]):
@@ -213,3 +211,18 @@ def test_a_renamed_or_removed_job_leaves_a_shared_limit_whole(simulate, engine):
     add(engine, Message, 12, account=1)
     sim.advance(seconds(20))
     assert Counter(at for _, at in job.sent) == {0: 4, 10: 4, 20: 4}
+
+
+def test_a_poll_that_finds_a_few_held_rows_does_not_visit_every_idle_tenant(simulate, engine):
+    def count(*_):
+        statements.append(1)
+
+    sim, statements = simulate(Send({0: Quota(at_most=0)})), []
+    with engine.begin() as connection:
+        connection.execute(insert(Message), [{"account": n, "job_due_at": START + n * DAY} for n in range(2000)])
+    event.listen(Engine, "before_cursor_execute", count)
+    try:
+        sim.advance(seconds(0))
+    finally:
+        event.remove(Engine, "before_cursor_execute", count)
+    assert 0 < len(statements) < 30

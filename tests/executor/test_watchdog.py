@@ -1,37 +1,13 @@
-"""Timeouts, cancels and stopping, for jobs on threads."""
+"""Timeouts and cancels, for jobs on threads."""
 
 import threading
 
 import pytest
-from sqlalchemy import select, update
 
-from deadpool import AtMost, Every, IntentJob, Job, JobCancelled, JobTimeout, Retry
-from tests.support.app import Effect, Task, add, effects, rows, states
+from deadpool import Every, IntentJob, Job, JobTimeout, Retry
+from tests.support.app import Effect, Task, add, effects, rows
+from tests.support.scripted import Blocking
 from tests.support.waiting import PATIENCE, reaches, seconds, until
-
-
-class Blocking(Job):
-    """Waits for `release`, deaf to the watchdog unless it is `polite`."""
-
-    def __init__(self, polite=False):
-        self.polite, self.errors = polite, []
-        self.started, self.release, self.exited = threading.Semaphore(0), threading.Event(), threading.Event()
-
-    def perform(self, run):
-        run.session.add(Effect(what=f"{run.id}.{run.attempt}"))
-        self.started.release()
-        try:
-            while not self.release.wait(0.01):
-                if self.polite:
-                    run.sleep(0.01)
-        except Exception as error:
-            self.errors.append((type(error), run.cancelled))
-            raise
-        finally:
-            self.exited.set()
-
-    def wait_for_start(self):
-        assert self.started.acquire(timeout=PATIENCE)
 
 
 def test_a_timeout_goes_through_the_failure_policy_and_commits_nothing(make_pool, engine):
@@ -130,22 +106,6 @@ def test_a_cancelled_job_cannot_commit_and_keeps_its_slot_until_it_exits(make_po
     assert (pool.get(job, first).state, effects(engine)) == ("cancelled", [f"{second}.1"])
 
 
-@pytest.mark.parametrize("writes", [True, False])
-@pytest.mark.parametrize("theft", [{"job_version": Task.job_version + 1}, {"job_worker": "a peer"}])
-def test_the_guard_alone_refuses_a_stale_owner(make_pool, engine, theft, writes):
-    class Robbed(IntentJob[Task]):
-        def perform(self, task, run):
-            with engine.begin() as connection:
-                connection.execute(update(Task).values(theft))
-            if writes:
-                run.session.add(Effect(what="stale"))
-
-    add(engine, Task)
-    heard = []
-    make_pool(Robbed(), on_event=heard.append).drain()
-    assert (states(engine, Task), effects(engine), [each.state for each in heard]) == ({"running": 1}, [], ["lost"])
-
-
 def test_cancelling_one_row_of_a_running_batch_leaves_the_others_to_run_again(make_pool, engine):
     class Batches(IntentJob[Task]):
         def perform_batch(self, batch, run):
@@ -163,50 +123,6 @@ def test_cancelling_one_row_of_a_running_batch_leaves_the_others_to_run_again(ma
     assert sorted(effects(engine)) == ["1", "3"]
 
 
-def test_an_outcome_waits_for_the_applications_lock_without_holding_others_back(make_pool, engine, kind):
-    if kind == "sqlite":
-        pytest.skip("SQLite has no row locks")
-
-    class Held(IntentJob[Task]):
-        def perform(self, task, run):
-            if task.id == 1:
-                application.execute(select(Task.id).where(Task.id == 1).with_for_update())
-
-    add(engine, Task, 20)
-    with engine.connect() as application, make_pool(Held()):
-        until(lambda: states(engine, Task) == {"done": 19, "running": 1})
-        application.rollback()
-        until(lambda: states(engine, Task) == {"done": 20})
-    assert {row.job_attempts for row in rows(engine, Task)} == {1}
-
-
-def test_stopping_waits_for_running_work_and_claims_nothing_new(make_pool, engine):
-    pool = make_pool(job := Blocking(), threads=1)
-    first, second = pool.submit(job), pool.submit(job)
-    pool.start()
-    job.wait_for_start()
-    stopping = threading.Thread(target=pool.stop)
-    stopping.start()
-    until(lambda: "deadpool-loop" not in {thread.name for thread in threading.enumerate()})
-    job.release.set()
-    stopping.join()
-    assert [(row.state, row.attempt) for row in (pool.get(job, first), pool.get(job, second))] == [
-        ("done", 1),
-        ("pending", 0),
-    ]
-    until(lambda: not any(thread.name.startswith("deadpool") for thread in threading.enumerate()))
-
-
-@pytest.mark.parametrize(("recoveries", "left"), [(3, ("pending", 0)), (0, ("failed", 1))])
-def test_work_cancelled_by_a_stop_goes_back_unless_it_may_only_start_once(make_pool, engine, recoveries, left):
-    job = Blocking(polite=True).using(recoveries=recoveries)
-    with make_pool(job, shutdown_timeout=seconds(0)) as pool:
-        id = pool.submit(job)
-        job.wait_for_start()
-    assert (pool.get(job, id).state, pool.get(job, id).attempt) == left
-    assert (job.errors, effects(engine)) == ([(JobCancelled, True)], [])
-
-
 def test_with_no_thread_free_a_fast_schedule_builds_no_backlog(make_pool, engine):
     hog, fast = Blocking(), Blocking().using(name="fast", repeat=Every(seconds(0.1)))
     pool = make_pool(hog, fast, threads=1)
@@ -216,46 +132,6 @@ def test_with_no_thread_free_a_fast_schedule_builds_no_backlog(make_pool, engine
         until(lambda: len(pool.occurrences(fast, state="skipped")) >= 10)
         assert pool.status()[1].pending < 10
         hog.release.set(), fast.release.set()
-
-
-def test_a_limit_is_shared_by_key_across_tables_and_with_jobs_that_a_worker_does_not_know(make_pool, engine):
-    class Rows(IntentJob[Task]):
-        concurrency = AtMost(1, key="bank")
-
-        def perform(self, task, run):
-            holding.set()
-            assert release.wait(PATIENCE)
-
-    holding, release = threading.Event(), threading.Event()
-    job = Blocking().using(concurrency=AtMost(1, key="bank"))
-    job.release.set()
-    add(engine, Task)
-    with make_pool(Rows()), make_pool(job) as pool:
-        assert holding.wait(PATIENCE)
-        waiting = pool.submit(job)
-        assert reaches(pool, job, pool.trigger(job), "skipped").reason == "overlap"
-        assert pool.get(job, waiting).attempt == 0
-        release.set()
-        reaches(pool, job, waiting, "done")
-
-
-def test_concurrency_counts_batches(make_pool, engine):
-    started, release = threading.Semaphore(0), threading.Event()
-
-    class Batches(IntentJob[Task]):
-        concurrency, batch_size = AtMost(2), 10
-
-        def perform_batch(self, batch, run):
-            started.release()
-            assert release.wait(PATIENCE)
-
-    add(engine, Task, 100)
-    with make_pool(Batches()):
-        assert started.acquire(timeout=PATIENCE) and started.acquire(timeout=PATIENCE)
-        make_pool(Batches()).drain()
-        assert states(engine, Task) == {"running": 20, "pending": 80}
-        release.set()
-        until(lambda: states(engine, Task) == {"done": 100})
 
 
 def test_an_abandoned_thread_that_returns_does_not_disturb_the_hooks(make_pool, engine):

@@ -67,6 +67,7 @@ def build(*jobs):
         ({"isolaton": "process"}, "did you mean isolation"),
         ({"retry": Retry(3)}, "did you mean failure"),
         ({"max_retries": 3}, "did you mean failure"),
+        ({"max_attempts": 3}, "did you mean failure"),
         ({"give_up": lambda self, run, error: None}, "did you mean gave_up"),
         ({"batch_size": 10}, "only IntentJob"),
         ({"rate": Rate(1, seconds(1))}, "does not apply to a Job"),
@@ -77,7 +78,13 @@ def test_a_mistake_is_refused_when_the_class_is_defined(members, message):
         define(**members)
 
 
+def test_a_lone_job_in_place_of_a_list_is_refused():
+    with pytest.raises(PolicyError, match="use a list"):
+        Deadpool("sqlite:///never-opened.db", define()())
+
+
 def test_a_jobs_own_attributes_are_left_alone():
+    build(define(max_attempts=3, failure=Retry(3))())
     own = {"failures": 0, "delays": [], "names": "a", "db_timeout": seconds(1), "rate": 0.05, "date": None}
     build(define(**own, HOURS=DAILY, _fallback=DAILY, perform_step=lambda self: None)())
     build(define(repeat=DAILY, weekend=DAILY)())

@@ -1,19 +1,15 @@
-"""What is stored: by earlier releases, by later ones, and by plain SQL."""
+"""What is stored: by earlier releases, and by later ones."""
 
-import sqlite3
-from contextlib import closing
-from datetime import UTC, datetime, timedelta, timezone
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from sqlalchemy import create_engine, event, inspect, text
+from sqlalchemy import create_engine, inspect, text
 
 from deadpool import Every, IntentJob, Job, Quota, Rate
 from deadpool.testing import Simulation
-from tests.support.app import Message, Task, add, rows, states
-from tests.support.waiting import START
-
-HOUR = timedelta(hours=1)
+from tests.support.app import Message, Task, rows, states
+from tests.support.waiting import HOUR, START
 
 
 class Hourly(Job):
@@ -73,59 +69,3 @@ def test_a_newer_format_is_refused_and_left_untouched(make_pool, engine):
     with engine.connect() as connection:
         assert connection.scalar(text("SELECT count(*) FROM deadpool_jobs")) == 0
         assert engine.name != "sqlite" or connection.scalar(text("PRAGMA journal_mode")) == "delete"
-
-
-@pytest.mark.parametrize("kind", ["postgres", "mysql"], indirect=True)
-def test_times_are_stored_as_utc_whatever_the_sessions_zone(make_pool, url, engine, kind):
-    elsewhere = create_engine(url)
-
-    @event.listens_for(elsewhere, "connect")
-    def set_zone(connection, _):
-        connection.cursor().execute(
-            "SET TIME ZONE 'Asia/Kathmandu'" if kind == "postgres" else "SET time_zone = '+05:45'"
-        )
-        connection.commit()
-
-    at = datetime(2020, 1, 1, 12, 0, 0, 999999, tzinfo=timezone(-3 * HOUR))
-    add(elsewhere, Task), add(elsewhere, Task, job_due_at=at)
-    make_pool(Rows(), database=elsewhere).drain()
-    default, given = rows(engine, Task)
-    assert (default.job_state, given.job_due_at, rows(elsewhere, Task)[1].job_due_at.tzinfo) == ("done", at, UTC)
-    assert abs(default.job_finished_at - default.job_due_at) < HOUR > abs(datetime.now(UTC) - default.job_due_at)
-    elsewhere.dispose()
-
-
-@pytest.mark.parametrize("kind", ["sqlite"], indirect=True)
-def test_on_sqlite_other_spellings_of_a_due_time_mean_the_same(make_pool, engine):
-    def spellings(at):
-        east, west = (at.astimezone(timezone(hours * HOUR)) for hours in (9, -9))
-        return [
-            f"{at:%Y-%m-%dT%H:%M:%S}.000Z",
-            f" {at:%Y-%m-%dt%H:%M:%S}z ",
-            f"{at:%Y-%m-%d %H:%M}",
-            east.isoformat(),
-            str(west),
-        ]
-
-    now = datetime.now(UTC).replace(second=0, microsecond=0)
-    with closing(sqlite3.connect(engine.url.database)) as connection, connection:
-        values = [*spellings(now), *spellings(now + HOUR), "01/02/2030", 1_700_000_000]
-        connection.executemany("INSERT INTO tasks (job_due_at) VALUES (?)", [(each,) for each in values])
-    make_pool(Rows()).drain()
-    stored = rows(engine, Task)
-    assert [(row.job_state, row.job_due_at) for row in stored[:10]] == [("done", now)] * 5 + [
-        ("pending", now + HOUR)
-    ] * 5
-    assert [row.job_state for row in stored[10:]] == ["failed"] * 2 and "'01/02/2030'" in stored[10].job_error
-
-
-@pytest.mark.parametrize("kind", ["sqlite"], indirect=True)
-def test_on_sqlite_an_update_to_an_unreadable_time_fails_that_row_alone(make_pool, engine):
-    add(engine, Task)
-    with make_pool(Rows()) as pool:
-        pool.drain()
-        with engine.begin() as connection:
-            connection.execute(text("UPDATE tasks SET job_state = 'pending', job_due_at = 1700000000"))
-        add(engine, Task)
-        pool.drain()
-    assert [row.job_state for row in rows(engine, Task)] == ["failed", "done"]

@@ -6,6 +6,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import textwrap
 from contextlib import ExitStack, closing
 from datetime import timedelta
 from pathlib import Path
@@ -13,6 +14,11 @@ from pathlib import Path
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
+
+
+def run_script(script, folder):
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 class Processes:

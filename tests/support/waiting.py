@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 PATIENCE = 60
 START = datetime(2030, 1, 7, tzinfo=UTC)  # A Monday.
+MINUTE, HOUR, DAY = timedelta(minutes=1), timedelta(hours=1), timedelta(days=1)
 
 
 def seconds(count):

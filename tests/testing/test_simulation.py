@@ -1,20 +1,18 @@
 """The kit, used as an application would use it."""
 
+import asyncio
 import subprocess
 import sys
-from datetime import timedelta
 
 import pytest
 from hypothesis import find, given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from deadpool import AtMost, CatchUp, Daily, Every, IntentJob, Job, JobCancelled, Retry, RunLatest, SkipMissed
+from deadpool import AtMost, CatchUp, Daily, Deadpool, Every, IntentJob, Job, JobCancelled, Retry, RunLatest, SkipMissed
 from deadpool.testing import Simulation, faults, make_run
 from tests.support.app import Base, Effect, Task
-from tests.support.waiting import START, seconds
-
-MINUTE, HOUR, DAY = timedelta(minutes=1), timedelta(hours=1), timedelta(days=1)
+from tests.support.waiting import DAY, HOUR, MINUTE, START, seconds
 
 
 class Charge(IntentJob[Task]):
@@ -43,7 +41,7 @@ def test_a_job_that_charges_twice_after_a_crash_is_caught_and_the_history_shrunk
 
 @settings(max_examples=25)
 @given(faults())
-def test_its_corrected_version_passes(history):
+def test_a_job_that_uses_its_key_charges_once_whatever_goes_wrong(history):
     assert charges_and_receipts(history, safe=True) == (1, 1)
 
 
@@ -108,6 +106,32 @@ def test_async_and_isolated_jobs_run_in_place_with_no_threads():
         assert [each.what for each in sim.session().query(Effect)] == ["2030-01-07 07:00:00+00:00"]
 
 
+def test_an_async_job_under_an_async_test_is_refused_with_the_fix():
+    class Async(Job):
+        async def perform(self, run):
+            pass
+
+    async def test():
+        Simulation([Async()], start=START)
+
+    with pytest.raises(RuntimeError, match="make the test a plain def"):
+        asyncio.run(test())
+
+
+def test_the_applications_own_pool_submits_to_the_simulation_through_its_sessions(tmp_path):
+    def chain(run):
+        if run.payload is None:
+            application.submit(Calling, "chained", session=run.session)
+
+    application = Deadpool(f"sqlite:///{tmp_path}/production.db", [job := Calling(chain)])
+    with Simulation([job], start=START) as sim:
+        with sim.session() as session, session.begin():
+            application.submit(Calling, session=session)
+        sim.advance(HOUR)
+        assert [(row.state, row.scheduled_for) for row in sim.pool.occurrences()] == [("done", START)] * 2
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_session_left_writing_is_named_as_the_cause():
     with Simulation([Calling(print)], start=START, metadata=Base.metadata) as sim:
         sim.pool.submit(Calling)
@@ -126,6 +150,8 @@ def test_make_run_serves_perform_directly():
         {"page": 2},
         make_run(scheduled_for=START).key,
     )
+    with pytest.raises(ValueError, match=r"scheduled_for .* no time zone"):
+        make_run(scheduled_for=START.replace(tzinfo=None))
     with pytest.raises(JobCancelled):
         make_run(cancelled=True).check()
     with pytest.raises(RuntimeError, match=r"make_run\(session="):

@@ -22,11 +22,11 @@ def lines_with_errors(folder, *command):
     return {int(number) for number in re.findall(r"application\.py:(\d+)\S* (?:- )?error", done.stdout)}
 
 
-def test_mypy(tmp_path):
+def test_mypy_refuses_the_wrong_signatures_and_nothing_else(tmp_path):
     assert lines_with_errors(tmp_path, "mypy", "--strict") == REFUSED
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="pyright needs Node.js")
-def test_pyright(tmp_path):
+def test_pyright_refuses_the_wrong_signatures_and_nothing_else(tmp_path):
     (tmp_path / "pyrightconfig.json").write_text(json.dumps({"typeCheckingMode": "strict"}))
     assert lines_with_errors(tmp_path, "pyright", "--pythonpath", sys.executable) == REFUSED

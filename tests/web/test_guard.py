@@ -83,3 +83,9 @@ def test_read_only_shows_no_buttons_and_refuses_changes(pool, visit):
 def test_pages_cannot_be_framed_or_run_inline_scripts(pool, visit):
     policy = visit(dashboard(pool)).get("/").headers["content-security-policy"]
     assert "default-src 'self';" in policy and "frame-ancestors 'none'" in policy
+
+
+@pytest.mark.parametrize("host", ["https://ops.example", "*.example"])
+def test_a_host_that_no_request_could_name_is_refused(pool, host):
+    with pytest.raises(ValueError, match="give each name in full"):
+        dashboard(pool, hosts=[host])

@@ -1,0 +1,149 @@
+"""Other transactions' locks, and the application's constraints."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from sqlalchemy import Engine, delete, event, insert, select, text, update
+
+from deadpool import IntentJob
+from tests.support.app import Effect, Task, add, effects, rows, states
+from tests.support.scripted import Each, InBatches
+from tests.support.waiting import DAY, HOUR, PATIENCE, START, seconds, until
+
+
+def test_an_outcome_waits_for_the_applications_lock_without_holding_others_back(make_pool, engine, kind):
+    if kind == "sqlite":
+        pytest.skip("SQLite has no row locks")
+
+    class Held(IntentJob[Task]):
+        def perform(self, task, run):
+            if task.id == 1:
+                application.execute(select(Task.id).where(Task.id == 1).with_for_update())
+
+    add(engine, Task, 20)
+    with engine.connect() as application, make_pool(Held()):
+        until(lambda: states(engine, Task) == {"done": 19, "running": 1})
+        application.rollback()
+        until(lambda: states(engine, Task) == {"done": 20})
+    assert {row.job_attempts for row in rows(engine, Task)} == {1}
+
+
+@pytest.fixture
+def database_error():
+    """An event that is set when any statement fails."""
+    failed = threading.Event()
+
+    def note(context):
+        failed.set()
+
+    event.listen(Engine, "handle_error", note)
+    yield failed
+    event.remove(Engine, "handle_error", note)
+
+
+def cancel_through_an_error(pool, database_error, remove_its_cause):
+    pool.status(), database_error.clear()
+    with ThreadPoolExecutor(1) as operator:
+        cancelling = operator.submit(pool.cancel, Each, 1)
+        assert database_error.wait(PATIENCE)
+        remove_its_cause()
+        cancelling.result()
+    return pool.get(Each, 1).state
+
+
+def test_a_transaction_that_waited_too_long_for_a_lock_is_run_again(make_pool, engine, database_error):
+    add(engine, Task)
+    (pool := make_pool(Each())).migrate()
+    with engine.connect() as application:
+        application.execute(update(Task).values(note="locked"))
+        assert cancel_through_an_error(pool, database_error, application.rollback) == "cancelled"
+
+
+RAISE_WHILE_THERE_IS_AN_EFFECT = {
+    "mysql": [
+        "CREATE TRIGGER fault BEFORE UPDATE ON tasks FOR EACH ROW IF EXISTS (SELECT 1 FROM effects) "
+        "THEN SIGNAL SQLSTATE '45000' SET MYSQL_ERRNO = {}; END IF"
+    ],
+    "postgres": [
+        "CREATE FUNCTION fault() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN IF EXISTS (SELECT FROM effects) "
+        "THEN RAISE SQLSTATE '{}'; END IF; RETURN NEW; END $$",
+        "CREATE TRIGGER fault BEFORE UPDATE ON tasks FOR EACH ROW EXECUTE FUNCTION fault()",
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "code"),
+    [("mysql", 1213), ("mysql", 1020), ("postgres", "40P01"), ("postgres", "40001")],
+    indirect=["kind"],
+)
+def test_a_transaction_that_lost_a_deadlock_or_a_conflict_is_run_again(make_pool, engine, database_error, kind, code):
+    def remove_the_effect():
+        with engine.begin() as connection:
+            connection.execute(delete(Effect))
+
+    add(engine, Task)
+    with engine.begin() as connection:
+        connection.execute(insert(Effect).values(what="fault"))
+        for statement in RAISE_WHILE_THERE_IS_AN_EFFECT[kind]:
+            connection.exec_driver_sql(statement.format(code))
+    assert cancel_through_an_error(make_pool(Each()), database_error, remove_the_effect) == "cancelled"
+
+
+def test_steering_a_row_that_stays_locked_is_refused_with_the_cause(make_pool, engine):
+    add(engine, Task)
+    (pool := make_pool(Each(), lease=seconds(1))).migrate()
+    with engine.connect() as application:
+        application.execute(update(Task).values(note="locked"))
+        with pytest.raises(ValueError, match=r"Each 1 is locked.*nothing was changed"):
+            pool.cancel(Each, 1)
+    assert states(engine, Task) == {"pending": 1}
+
+
+@pytest.mark.parametrize("kind", ["postgres", "mysql"], indirect=True)
+def test_a_job_that_inserts_a_child_row_does_not_keep_its_neighbours_from_renewing(simulate, engine):
+    def work(task, run):
+        if task.id == 1:
+            run.session.execute(text("INSERT INTO children VALUES (1)"))
+        run.sleep(300)
+
+    with engine.begin() as connection:
+        connection.execute(text("CREATE TABLE children (task integer, FOREIGN KEY (task) REFERENCES tasks (id))"))
+    sim = simulate(Each(work))
+    add(engine, Task, 3)
+    sim.advance(seconds(299))
+    assert all(row.job_lease_until > sim.now for row in rows(engine, Task)[1:])
+    sim.advance(seconds(1))
+    assert [(row.job_state, row.job_attempts) for row in rows(engine, Task)] == [("done", 1)] * 3
+
+
+def test_a_row_that_may_not_be_pending_again_fails_and_its_neighbours_are_recovered(simulate, engine, kind):
+    class Mourned(Each):
+        def gave_up(self, task, run, error):
+            run.session.add(Effect(what=f"gave up on {task.id}"))
+
+    with engine.begin() as connection:
+        if kind == "mysql":
+            connection.execute(
+                text("ALTER TABLE tasks ADD queued varchar(100) AS (IF(job_state = 'pending', note, NULL)) UNIQUE")
+            )
+        else:
+            connection.execute(text("CREATE UNIQUE INDEX queued ON tasks (note) WHERE job_state = 'pending'"))
+    dying = simulate(Mourned(lambda task, run: run.sleep(100)))
+    add(engine, Task, note="a"), add(engine, Task, note="b")
+    dying.advance(seconds(1))
+    add(engine, Task, note="a", job_due_at=START + DAY)
+    simulate(Mourned(), start=dying.now, raise_errors=False).advance(HOUR)
+    assert [row.job_state for row in rows(engine, Task)] == ["failed", "done", "pending"]
+    assert "refuses to have it pending" in rows(engine, Task)[0].job_error and effects(engine) == ["gave up on 1"]
+
+
+@pytest.mark.parametrize("kind", ["postgres"], indirect=True)
+def test_a_claim_takes_no_more_than_it_asked_for_though_the_planner_expects_one_row(make_pool, engine):
+    add(engine, Task)
+    with engine.begin() as connection:
+        connection.execute(text("ANALYZE tasks"))
+    add(engine, Task, 29)
+    make_pool(job := InBatches().using(batch_size=3)).drain()
+    assert [len(batch) for batch in job.seen] == [3] * 10
