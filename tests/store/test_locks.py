@@ -123,11 +123,10 @@ def test_a_row_that_may_not_be_pending_again_fails_and_its_neighbours_are_recove
         def gave_up(self, task, run, error):
             run.session.add(Effect(what=f"gave up on {task.id}"))
 
+    if_pending = "IF(job_state = 'pending', note, NULL)"
     with engine.begin() as connection:
         if kind == "mysql":
-            connection.execute(
-                text("ALTER TABLE tasks ADD queued varchar(100) AS (IF(job_state = 'pending', note, NULL)) UNIQUE")
-            )
+            connection.execute(text(f"ALTER TABLE tasks ADD queued varchar(100) AS ({if_pending}) UNIQUE"))
         else:
             connection.execute(text("CREATE UNIQUE INDEX queued ON tasks (note) WHERE job_state = 'pending'"))
     dying = simulate(Mourned(lambda task, run: run.sleep(100)))
