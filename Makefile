@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-# Most of the suite's time is in starting real processes, which is quicker from compiled files.
+# Only the modules that are used get compiled, once, on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint soak bench
@@ -11,7 +11,7 @@ demo: $(VENV)/core.installed
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/dev.installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -q -n 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
@@ -31,11 +31,13 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/core.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --quiet --no-compile --editable .
 	touch $@
 
+# The pip that comes with Python 3.11 takes twice as long over these packages.
 $(VENV)/dev.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile "pip>=26"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
 
 .venv-bench/bench.installed: pyproject.toml tests/benchmarks/peers.txt

@@ -1,5 +1,6 @@
 """A fresh, real database for each test: SQLite always, and the servers that the environment names."""
 
+import gc
 import os
 from contextlib import ExitStack
 
@@ -11,6 +12,7 @@ from deadpool import Deadpool
 from deadpool.testing import Simulation
 from tests.support.app import Base
 from tests.support.databases import SERVERS, fresh_database
+from tests.support.needs import available
 from tests.support.processes import Processes
 from tests.support.waiting import QUICK, START
 
@@ -18,6 +20,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk every imported library again.
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -29,9 +35,7 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture(params=["sqlite", *SERVERS])
 def kind(request):
     """Which database the test is on."""
-    if request.param in SERVERS and not os.environ.get(SERVERS[request.param]):
-        (pytest.fail if os.environ.get("DEADPOOL_TEST_ALL") else pytest.skip)(f"{SERVERS[request.param]} is not set")
-    return request.param
+    return available(request.param)
 
 
 @pytest.fixture

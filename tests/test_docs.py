@@ -3,14 +3,14 @@
 import importlib
 import inspect
 import re
-import subprocess
-import sys
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
 import deadpool
+from tests.support import entries
+from tests.support.forks import Fork
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,8 +25,8 @@ def code_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path):
     (tmp_path / "page.py").write_text(code_of(page) + RUN_ITS_TESTS)
-    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    process = Fork(entries.script, tmp_path / "page.py", log=tmp_path / "log")
+    assert process.wait() == 0, process.log.read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,7 +1,6 @@
 """An application in a scratch folder, and two ways to give it a command."""
 
 import os
-import subprocess
 import sys
 from typing import NamedTuple
 
@@ -9,10 +8,10 @@ import pytest
 
 from deadpool.cli import main
 from tests.cli.jobs import JOBS
-from tests.support.databases import SERVERS
+from tests.support import entries
+from tests.support.forks import Fork
+from tests.support.needs import available
 from tests.support.processes import ROOT
-
-COMMAND = [sys.executable, "-m", "deadpool"]
 
 
 class Result(NamedTuple):
@@ -36,10 +35,7 @@ class Result(NamedTuple):
 @pytest.fixture
 def kind(request):
     """SQLite, unless a test asks for a server."""
-    kind = getattr(request, "param", "sqlite")
-    if kind in SERVERS and not os.environ.get(SERVERS[kind]):
-        (pytest.fail if os.environ.get("DEADPOOL_TEST_ALL") else pytest.skip)(f"{SERVERS[kind]} is not set")
-    return kind
+    return available(getattr(request, "param", "sqlite"))
 
 
 @pytest.fixture(autouse=True)
@@ -72,12 +68,13 @@ def pool(engine, make_pool):
 
 
 @pytest.fixture
-def deadpool():
-    """Runs a command as a subprocess."""
+def deadpool(tmp_path):
+    """Runs a command in a process of its own."""
 
     def run(*arguments):
-        done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=60)
-        return Result(done.returncode, done.stdout, done.stderr)
+        out, err = tmp_path / "out.log", tmp_path / "err.log"
+        code = Fork(entries.command, *map(str, arguments), log=out, errors=err).wait(60)
+        return Result(code, out.read_text(), err.read_text())
 
     return run
 
@@ -101,10 +98,7 @@ def start(tmp_path):
     started = []
 
     def run(*arguments):
-        log = tmp_path / f"{len(started)}.log"
-        with log.open("w") as output:
-            started.append(subprocess.Popen([*COMMAND, *arguments], stdout=output, stderr=output))
-        started[-1].log = log
+        started.append(Fork(entries.command, *arguments, log=tmp_path / f"{len(started)}.log"))
         return started[-1]
 
     yield run

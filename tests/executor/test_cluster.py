@@ -17,12 +17,12 @@ def most_at_once(starts, ends):
 
 
 def test_four_workers_give_each_of_10000_rows_its_effect_exactly_once(processes, engine, make_pool):
-    workers = processes.start_many(4, "Record()", threads=4)
+    workers = processes.start_many(4, "Record()", threads=4, poll=0.5)
     add(engine, Task, 9_999)
     with engine.begin() as connection:
         connection.execute(text("INSERT INTO tasks (note) VALUES ('plain SQL')"))
     pool = make_pool(jobs.Record())
-    until(lambda: (status := pool.status()[0]).pending + status.running == 0, patience=170, pause=0.25)
+    until(lambda: (status := pool.status()[0]).pending + status.running == 0, patience=170, pause=0.5)
     processes.stop(*workers)
     assert Counter(effects(engine)) == {str(id): 1 for id in range(1, 10_001)}
     assert {(row.job_state, row.job_attempts) for row in rows(engine, Task)} == {("done", 1)}

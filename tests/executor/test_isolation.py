@@ -1,7 +1,6 @@
 """Jobs that run in a child process."""
 
 import os
-import subprocess
 import threading
 
 import pytest
@@ -10,6 +9,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from deadpool import PolicyError, Retry
 from tests.support.app import Task, add, effects, rows
 from tests.support.databases import async_url
+from tests.support.forks import state_of
 from tests.support.jobs import Isolated, IsolatedAsync, IsolatedBatches
 from tests.support.waiting import reaches, seconds, until
 
@@ -20,8 +20,7 @@ def journal(monkeypatch, tmp_path):
 
 
 def is_gone(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
-    return not state or state.startswith("Z")
+    return state_of(pid) in ("", "Z")
 
 
 def test_a_child_is_reused_commits_its_session_and_ends_with_the_pool(make_pool, engine, processes):

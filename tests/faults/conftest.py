@@ -1,12 +1,12 @@
 """Here every test's database is on a server that the tests started."""
 
-import os
 from contextlib import ExitStack
 
 import pytest
 
 from tests.faults import servers
 from tests.support.databases import fresh_database
+from tests.support.needs import need
 
 
 @pytest.fixture(scope="session")
@@ -15,8 +15,7 @@ def start_server():
         started = {}
 
         def start(kind, **options):
-            if not servers.program(servers.PROGRAMS[kind]):
-                (pytest.fail if os.environ.get("DEADPOOL_TEST_ALL") else pytest.skip)(f"{kind} is not installed")
+            need(servers.program(servers.PROGRAMS[kind]), f"{kind} is not installed")
             if options or kind not in started:
                 started[kind] = stack.enter_context(servers.running(kind, **options))
             return started[kind]

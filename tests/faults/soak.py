@@ -78,9 +78,7 @@ class Soak:
         place = self.random.randrange(3)
         victim = self.workers[place]
         victim.send_signal(ending)
-        assert victim.wait(60) == (0 if ending == signal.SIGTERM else -ending), victim.log.read_text()[-3000:] + str(
-            victim
-        )
+        assert victim.wait(60) == (0 if ending == signal.SIGTERM else -ending), victim.log.read_text()[-3000:]
         self.workers[place] = self.processes.wait_until_up(self.start(place))
 
     def kill(self):

@@ -1,16 +1,16 @@
 """Real worker processes. Each runs `pool.run()` on jobs from tests.support.jobs, built by a Python expression."""
 
 import json
-import os
 import signal
 import sqlite3
 import subprocess
 import sys
 import textwrap
 from contextlib import ExitStack, closing
-from datetime import timedelta
 from pathlib import Path
 
+from tests.support import entries
+from tests.support.forks import Fork, state_of
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
@@ -36,18 +36,11 @@ class Processes:
     def start(self, jobs, *, url=None, prelude="", call="run", **options):
         """Start a worker. Options are the pool's, with times in seconds."""
         log = self.folder / f"worker-{len(self.started)}.log"
-        arguments = json.dumps([url or self.url, jobs, prelude, call, {"poll": 0.05} | options])
-        with log.open("w") as output:
-            process = subprocess.Popen(
-                [sys.executable, "-X", "faulthandler", "-m", "tests.support.processes", arguments],
-                cwd=ROOT,
-                env=os.environ | {"JOURNAL": str(self.folder / "journal")},
-                stdout=output,
-                stderr=output,
-            )
-        process.log = log
-        self.started.append(process)
-        return process
+        arguments = url or self.url, jobs, prelude, call, {"poll": 0.05} | options
+        self.started.append(
+            Fork(entries.work, *arguments, log=log, environment={"JOURNAL": str(self.folder / "journal")})
+        )
+        return self.started[-1]
 
     def start_many(self, count, jobs, **options):
         """Start workers together, and wait until all are up."""
@@ -74,7 +67,7 @@ class Processes:
                 database = sqlite3.connect(self.url.removeprefix("sqlite:///"), timeout=60)
                 stack.enter_context(closing(database)).execute("BEGIN IMMEDIATE")
             worker.send_signal(signal.SIGSTOP)
-            os.waitid(os.P_PID, worker.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            until(lambda: state_of(worker.pid) == "T")
 
     def journal(self, kind):
         """What the jobs noted outside the database, in order."""
@@ -84,22 +77,3 @@ class Processes:
 
     def open_gate(self):
         (self.folder / "journal.gate").touch()
-
-
-def main():
-    import logging
-
-    from deadpool import Deadpool
-    from tests.support import jobs as known
-
-    url, jobs, prelude, call, options = json.loads(sys.argv[1])
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    exec(prelude, vars(known))
-    for name in options.keys() & {"lease", "poll", "shutdown_timeout"}:
-        options[name] = timedelta(seconds=options[name])
-    pool = Deadpool(url, eval(f"[{jobs}]", vars(known)), **options)
-    getattr(known, call)(pool) if hasattr(known, call) else getattr(pool, call)()
-
-
-if __name__ == "__main__":
-    main()

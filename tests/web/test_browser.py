@@ -1,4 +1,3 @@
-import os
 import shutil
 import socket
 
@@ -9,6 +8,7 @@ from starlette.routing import Mount
 
 from deadpool.web import dashboard
 from deadpool.web.serving import in_background
+from tests.support.needs import need
 from tests.support.waiting import PATIENCE, reaches
 from tests.web.jobs import SCRIPT, Flaky
 
@@ -17,8 +17,7 @@ REFRESH = 5000
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        (pytest.fail if os.environ.get("DEADPOOL_TEST_ALL") else pytest.skip)("there is no chromium on PATH")
+    chromium = need(shutil.which("chromium") or shutil.which("chromium-browser"), "there is no chromium on PATH")
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
