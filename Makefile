@@ -11,7 +11,7 @@ demo: $(VENV)/core.installed
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/dev.installed
-	$(BIN)/python -m pytest -q -n 4 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -q -n 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

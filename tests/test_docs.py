@@ -23,9 +23,10 @@ def code_of(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
-def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path):
+def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text(code_of(page) + RUN_ITS_TESTS)
-    process = Fork(entries.script, tmp_path / "page.py", log=tmp_path / "log")
+    process = Fork(entries.module, "page", log=tmp_path / "log")
     assert process.wait() == 0, process.log.read_text()
 
 

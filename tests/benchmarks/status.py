@@ -34,7 +34,6 @@ PAGES = {
 # As source, so that the command can import it without this module's own imports.
 APPLICATION = """
 from deadpool import Daily, Deadpool, IntentJob, Job
-from tests.benchmarks.trials import KINDS, application, numbers
 from tests.support.app import Message
 
 class Export(Job):

@@ -73,7 +73,7 @@ def deadpool(tmp_path):
 
     def run(*arguments):
         out, err = tmp_path / "out.log", tmp_path / "err.log"
-        code = Fork(entries.command, *map(str, arguments), log=out, errors=err).wait(60)
+        code = Fork(entries.module, "deadpool", *map(str, arguments), log=out, errors=err).wait(60)
         return Result(code, out.read_text(), err.read_text())
 
     return run
@@ -98,7 +98,7 @@ def start(tmp_path):
     started = []
 
     def run(*arguments):
-        started.append(Fork(entries.command, *arguments, log=tmp_path / f"{len(started)}.log"))
+        started.append(Fork(entries.module, "deadpool", *arguments, log=tmp_path / f"{len(started)}.log"))
         return started[-1]
 
     yield run

@@ -1,5 +1,8 @@
 import json
+import subprocess
+import sys
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 from sqlalchemy import create_engine, inspect
@@ -54,6 +57,9 @@ def test_the_printed_sql_makes_tables_that_a_worker_accepts(call, url, make_pool
     assert call("check").ok.startswith("ok")
 
 
-def test_version_needs_no_pool(call, monkeypatch):
+def test_the_installed_command_gives_its_version_with_no_pool_named(monkeypatch):
     monkeypatch.delenv("DEADPOOL_APP")
-    assert call("--version").ok == f"deadpool {metadata.version('deadpool-jobs')}\n"
+    command = Path(sys.executable).with_name("deadpool")
+    assert (
+        subprocess.check_output([command, "--version"], text=True) == f"deadpool {metadata.version('deadpool-jobs')}\n"
+    )

@@ -20,11 +20,7 @@ def work(url, jobs, prelude, call, options):
     getattr(known, call)(pool) if hasattr(known, call) else getattr(pool, call)()
 
 
-def command(*arguments):
-    sys.argv[1:] = arguments
-    runpy.run_module("deadpool", run_name="__main__")
-
-
-def script(path):
-    os.chdir(path.parent)
-    runpy.run_path(str(path), run_name="__main__")
+def module(name, *arguments):
+    """As `python -m` would."""
+    sys.argv[1:], sys.path[0] = arguments, os.getcwd()
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
