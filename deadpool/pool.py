@@ -162,9 +162,8 @@ class Deadpool:
     def reschedule(self, job: JobRef, id: object, *, at: datetime | None = None) -> None:
         """Move a pending row to `at`; by default to now, or for an intent, to the next instant of its schedule."""
         spec, when = self._spec(job), None if at is None else utc(at, "at")
-        self._steer(
-            spec, functools.partial(steering.reschedule, at=when, place=functools.partial(verdicts.placed, spec)), id
-        )
+        place = functools.partial(verdicts.placed, spec)
+        self._steer(spec, functools.partial(steering.reschedule, at=when, place=place), id)
 
     def pause(self, job: JobRef) -> None:
         """Start nothing more of this job, on any worker. Instants that pass meanwhile are not run."""
