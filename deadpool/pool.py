@@ -96,6 +96,8 @@ class Deadpool:
 
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.stop)
+        if engine := self._database.async_engine:
+            await engine.dispose()  # Its connections belong to this event loop, and the next start may have another.
 
     @overload
     def submit(

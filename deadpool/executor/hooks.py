@@ -13,6 +13,7 @@ from deadpool.model.intent import FAILED, PENDING
 from deadpool.model.run import Batch, Run
 from deadpool.model.text import describe, from_json
 from deadpool.schedules import following, zone_of
+from deadpool.store import loading
 from deadpool.store.outcomes import Outcome
 from deadpool.store.queue import Claim
 
@@ -99,6 +100,7 @@ class Hooks:
             self.hook_failed(hook, claim, hook_error)
             if may_write:
                 host.on_session(savepoint.rollback if savepoint else session.rollback)
+                host.on_session(lambda: loading.refresh(session, host.queue, host.control.claims))
             return None
         return answer
 

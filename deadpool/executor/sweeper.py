@@ -39,6 +39,6 @@ def _chores(database: Database, keeps: dict[Spec, timedelta]) -> Iterator[tuple[
     yield "bookkeeping", functools.partial(retention.prune_bookkeeping, database)
     for spec, keep in keeps.items():
         if spec.model:
-            yield f"{spec.name}'s rows", functools.partial(retention.prune_intents, database, spec, keep, set())
+            yield f"{spec.name}'s rows", functools.partial(retention.prune_intents, database, spec, keep, {})
     for keep, specs in grouped((spec for spec in keeps if not spec.model), keeps.__getitem__).items():
         yield f"occurrences after {keep}", functools.partial(retention.prune_ledger, database, specs, keep)

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from sqlalchemy.util import await_only, greenlet_spawn
+from sqlalchemy.util.concurrency import in_greenlet
 
-__all__ = ["await_only", "greenlet_spawn", "off_loop"]
+__all__ = ["await_only", "greenlet_spawn", "in_greenlet", "off_loop"]
 
 T = TypeVar("T")
 

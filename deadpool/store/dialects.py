@@ -26,7 +26,7 @@ from sqlalchemy import (
     select,
 )
 from sqlalchemy.dialects import mysql, postgresql, sqlite
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import DBAPIError, IntegrityError
 from sqlalchemy.sql import Executable
 
 
@@ -76,6 +76,10 @@ class Dialect:
 
     def is_read_only(self, error: DBAPIError) -> bool:
         return False
+
+    def is_refusal(self, error: DBAPIError) -> bool:
+        """Whether a constraint or a trigger has refused the write."""
+        return isinstance(error, IntegrityError)
 
     def is_aborted(self, error: DBAPIError) -> bool:
         """Whether the statement was refused because an earlier one of its transaction had failed."""
@@ -149,6 +153,9 @@ class Postgres(Dialect):
     def is_read_only(self, error: DBAPIError) -> bool:
         return self._code(error) == "25006"
 
+    def is_refusal(self, error: DBAPIError) -> bool:
+        return super().is_refusal(error) or self._code(error) == "P0001"
+
     def is_aborted(self, error: DBAPIError) -> bool:
         return self._code(error) == "25P02"
 
@@ -182,6 +189,9 @@ class Mysql(Dialect):
 
     def is_read_only(self, error: DBAPIError) -> bool:
         return self._code(error) in (1290, 1792, 1836)
+
+    def is_refusal(self, error: DBAPIError) -> bool:
+        return super().is_refusal(error) or self._code(error) in (1644, 3819, 4025)
 
     def _code(self, error: DBAPIError) -> object:
         return next(iter(getattr(error.orig, "args", ())), None)

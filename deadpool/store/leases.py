@@ -112,7 +112,7 @@ def _each_that_can(link: Link, rows: list[T], write: Callable[[list[T]], None]) 
     try:
         write(rows)
     except DBAPIError as error:
-        if error.connection_invalidated or link.dialect.is_contention(error) or link.dialect.is_read_only(error):
+        if not link.dialect.is_refusal(error):
             raise
         link.connection.exec_driver_sql("ROLLBACK TO SAVEPOINT deadpool_rows")
         if len(rows) == 1:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from operator import attrgetter
 
-from sqlalchemy import select
+from sqlalchemy import inspect, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
@@ -61,6 +61,12 @@ def load(database: Database, queue: Queue, session: RunSession, claims: Sequence
         # Each failure expired what had been loaded before it.
         return unreadable | load(database, queue, session, [each for each in claims if each not in unreadable])
     return {claim: LookupError("the row was deleted after it was claimed") for claim in claims if claim.row is None}
+
+
+def refresh(session: Session, queue: Queue, claims: Sequence[Claim]) -> None:
+    """Read again the rows that a rollback has expired, which async code could not do by touching them."""
+    if expired := [claim for claim in claims if claim.row is not None and inspect(claim.row).expired]:
+        fetch(session, queue, expired)
 
 
 def fetch(session: Session, queue: Queue, claims: Sequence[Claim]) -> None:

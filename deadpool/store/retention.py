@@ -1,10 +1,9 @@
 """Deleting what is past keeping, a small batch at a time. Each function says whether more is left."""
 
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from sqlalchemy import delete, exists, select, tuple_
-from sqlalchemy.exc import IntegrityError
 
 from deadpool.model.intent import CANCELLED, DONE, ENDED, SKIPPED
 from deadpool.model.policies import MOST_AT_ONCE
@@ -21,6 +20,7 @@ from deadpool.store.sessions import RunSession
 from deadpool.store.tables import attempts, claims, ledger, workers
 
 BATCH = 500
+SET_ASIDE_FOR = timedelta(hours=1)
 _later = ledger.alias("later")
 _SUPERSEDED = exists().where(_later.c.job == ledger.c.job, in_state(_later.c, *ENDED), _later.c.id > ledger.c.id)
 
@@ -39,22 +39,23 @@ def prune_ledger(link: Link, specs: Sequence[Spec], keep: timedelta) -> bool:
     return len(doomed) == BATCH
 
 
-def prune_intents(database: Database, spec: Spec, keep: timedelta, refusing: set[object]) -> bool:
-    """Archive and delete finished rows. Failed rows stay, as do those that a constraint keeps, noted in `refusing`."""
-    queue = queue_of(spec, database.dialect)
-    c, cutoff = queue.c, database.clock.now() - keep
-    old = select(*queue.claim_columns).where(in_state(c, DONE, SKIPPED, CANCELLED), c.job_finished_at < cutoff)
-    keys = database.read(lambda link: link.execute(old.where(queue.key.not_in(refusing)).limit(BATCH)).scalars().all())
+def prune_intents(database: Database, spec: Spec, keep: timedelta, set_aside: dict[object, datetime]) -> bool:
+    """Archive and delete finished rows, except failed ones. One that will not go is `set_aside` for a while."""
+    queue, now = queue_of(spec, database.dialect), database.clock.now()
+    for key in [key for key, until in set_aside.items() if until <= now or len(set_aside) >= MOST_AT_ONCE]:
+        del set_aside[key]
+    c = queue.c
+    old = select(*queue.claim_columns).where(in_state(c, DONE, SKIPPED, CANCELLED), c.job_finished_at < now - keep)
+    first = old.where(queue.key.not_in(list(set_aside))).limit(BATCH)
+    keys = database.read(lambda link: link.execute(first).scalars().all())
     try:
         return bool(keys) and _delete_intents(database, spec, old.where(queue.key.in_(keys))) == BATCH
-    except IntegrityError:
-        if len(refusing) >= MOST_AT_ONCE:
-            refusing.clear()
-        for key in keys:
+    except Exception as error:
+        for key in () if database.is_passing(error) else keys:
             try:
                 _delete_intents(database, spec, old.where(queue.key == key))
-            except IntegrityError:
-                refusing.add(key)
+            except Exception:
+                set_aside[key] = now + SET_ASIDE_FOR
         raise
 
 

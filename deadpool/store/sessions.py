@@ -6,11 +6,12 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from sqlalchemy import Connection, Engine, event, select
+from sqlalchemy.exc import MissingGreenlet
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from deadpool.model.errors import JobCancelled
-from deadpool.store import outcomes
+from deadpool.store import bridge, outcomes
 from deadpool.store.database import Database
 from deadpool.store.link import Link
 from deadpool.store.outcomes import ClaimLost, Outcome
@@ -59,6 +60,8 @@ class RunSession(Session):
         if self._revoked:
             raise JobCancelled("this attempt was abandoned, and its session is closed")
         if self._connection is None:
+            if self._engine.dialect.is_async and not bridge.in_greenlet():  # The job's mistake, and no outage.
+                raise MissingGreenlet("an async job cannot load lazily; load eagerly, or await a refresh()")
             self._unreachable = True
             self._connection = _RunConnection(self._engine)
             self._unreachable = False

@@ -12,6 +12,7 @@ from deadpool.store.queue import Queue, in_state
 
 _ROWID = literal_column("rowid", Integer)
 _BEFORE_ALL = -(2**63)
+_OUR_FORM = "????-??-?? ??:??:??." + "[0-9]" * 6
 REVIEWED_A_SECOND = 2000
 
 
@@ -20,8 +21,7 @@ class Tidier:
 
     def __init__(self, database: Database, queue: Queue) -> None:
         self._database, self._queue = database, queue
-        self._due = cast(queue.c.job_due_at, String)
-        odd = or_(func.length(self._due) != 26, func.substr(self._due, 11, 1) != " ")
+        odd = cast(queue.c.job_due_at, String).op("NOT GLOB", is_comparison=True)(_OUR_FORM)
         self._new_and_odd = (bindparam("dp_seen") < _ROWID, odd)
         last = select(func.max(_ROWID)).select_from(queue.table).scalar_subquery()
         self._look = select(last, select(queue.key).where(*self._new_and_odd).exists())
@@ -49,6 +49,7 @@ class Tidier:
         # A bare number could be seconds, milliseconds or days.
         unreadable = or_(ours.is_(None), func.typeof(due_at) != "text")
         why = "job_due_at is " + func.quote(due_at, type_=String) + "; write a time such as '2030-01-31 07:00:00Z'"
-        failing = rows.where(unreadable).values(job_state=FAILED, job_error=why)
+        failing = rows.where(unreadable, in_state(self._queue.c, PENDING)).values(job_state=FAILED, job_error=why)
         link.execute(failing.values(job_due_at=DatabaseNow(), job_finished_at=DatabaseNow()), {"dp_seen": self._seen})
-        link.execute(self._queue.update().where(*self._new_and_odd).values(job_due_at=ours), {"dp_seen": self._seen})
+        readable = self._queue.update().where(*self._new_and_odd, ~unreadable)
+        link.execute(readable.values(job_due_at=ours), {"dp_seen": self._seen})

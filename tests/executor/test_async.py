@@ -9,7 +9,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from deadpool import IntentJob, Job, Retry
 from tests.support.app import Effect, Task, add, effects, rows, states
 from tests.support.databases import async_url
-from tests.support.waiting import PATIENCE, reaches, seconds, until
+from tests.support.waiting import HOUR, PATIENCE, reaches, seconds, until
 
 
 @pytest.fixture
@@ -159,3 +159,54 @@ def test_a_task_that_passes_its_deadline_without_awaiting_still_ends(make_pool, 
 
     row = run_once(make_pool, Awaiting(work).using(timeout=seconds(0.5)), async_engine=async_engine)
     assert (row.state, row.reason) == ("failed", "timeout")
+
+
+def test_a_lazy_load_fails_the_attempt_and_is_not_taken_for_an_outage(make_pool, engine, async_engine):
+    class Lazy(IntentJob[Task]):
+        async def perform(self, task, run):
+            run.async_session.expire(task)
+            return task.note
+
+    add(engine, Task)
+    make_pool(Lazy(), async_engine=async_engine).drain()
+    (row,) = rows(engine, Task)
+    assert (row.job_state, row.job_attempts) == ("failed", 1) and "cannot load lazily" in row.job_error
+
+
+@pytest.mark.parametrize("first", ["odd", "usual"])
+def test_an_async_hook_that_writes_and_raises_leaves_the_rows_readable(make_pool, engine, async_engine, first):
+    class Down(IntentJob[Task]):
+        async def perform_batch(self, batch, run):
+            raise ConnectionError
+
+        async def handle_failure(self, task, run, error):
+            note, task.note = task.note, "tried"
+            await run.async_session.flush()
+            return {"usual": HOUR}[note]
+
+        async def gave_up(self, task, run, error):
+            task.note += ", and given up"
+
+    for note in (first, "odd", "usual"):
+        add(engine, Task, note=note)
+    make_pool(Down(), async_engine=async_engine).drain()
+    left = {"odd": ("failed", 1, "odd, and given up"), "usual": ("pending", 1, "tried")}
+    assert [(row.job_state, row.job_attempts, row.note) for row in rows(engine, Task)] == [
+        left[note] for note in (first, "odd", "usual")
+    ]
+
+
+def test_a_pool_can_start_again_on_another_event_loop(make_pool, url, engine):
+    async def work(run):
+        run.async_session.add(Effect(what="ran"))
+        await run.async_session.flush()
+
+    async def serve():
+        ids = [pool.submit(job) for _ in range(3)]
+        async with pool:
+            await asyncio.to_thread(pool.drain)
+        return [(row.state, row.attempt) for row in (pool.get(job, id) for id in ids)]
+
+    job = Awaiting(work).using(concurrency=None)
+    pool = make_pool(job, async_engine=create_async_engine(async_url(url), pool_size=1, max_overflow=0))
+    assert [asyncio.run(serve()) for _ in range(2)] == [[("done", 1)] * 3] * 2

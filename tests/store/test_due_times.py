@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timezone
 import pytest
 from sqlalchemy import create_engine, event, text
 
-from tests.support.app import Task, add, rows
+from tests.support.app import Task, add, rows, states
 from tests.support.scripted import Each
 from tests.support.waiting import DAY, HOUR, START, seconds
 
@@ -75,7 +75,7 @@ def test_on_sqlite_a_spelling_is_read_whatever_the_rows_id_and_after_an_update(s
     for statement in (
         "INSERT INTO tasks (id, job_due_at) VALUES (100, '2030-01-07T01:00:00Z')",
         "INSERT INTO tasks (id, job_due_at) VALUES (5, '2030-01-07T02:00:00Z')",
-        "UPDATE tasks SET job_due_at = '2030-01-07 07:00:00-05:00' WHERE id = 100",
+        "UPDATE tasks SET job_due_at = '2030-01-07 07:00:00 -05:00' WHERE id = 100",
     ):
         with engine.begin() as connection:
             connection.execute(text(statement))
@@ -94,3 +94,15 @@ def test_on_postgres_a_row_parked_at_infinity_waits_until_it_is_rescheduled(make
     pool.reschedule(job, 1)
     pool.drain()
     assert job.seen == [2, 1]
+
+
+@pytest.mark.parametrize("kind", ["sqlite"], indirect=True)
+def test_on_sqlite_a_finished_row_stays_done_whatever_is_written_to_its_due_time(simulate, engine):
+    sim = simulate(Each())
+    add(engine, Task)
+    sim.advance(seconds(1))
+    with engine.begin() as connection:
+        connection.execute(text("INSERT INTO tasks (note) VALUES ('pending')"))
+        connection.execute(text("UPDATE tasks SET job_due_at = 'tomorrow'"))
+    sim.advance(seconds(1))
+    assert states(engine, Task) == {"done": 1, "failed": 1}

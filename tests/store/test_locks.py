@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from sqlalchemy import Engine, delete, event, insert, select, text, update
+from sqlalchemy.exc import DBAPIError
 
 from deadpool import IntentJob
 from tests.support.app import Effect, Task, add, effects, rows, states
@@ -73,21 +74,42 @@ RAISE_WHILE_THERE_IS_AN_EFFECT = {
 }
 
 
+def raise_while_there_is_an_effect(engine, kind, code):
+    """Returns the function that ends this."""
+
+    def remove_the_effect():
+        with engine.begin() as connection:
+            connection.execute(delete(Effect))
+
+    with engine.begin() as connection:
+        connection.execute(insert(Effect).values(what="fault"))
+        for statement in RAISE_WHILE_THERE_IS_AN_EFFECT[kind]:
+            connection.exec_driver_sql(statement.format(code))
+    return remove_the_effect
+
+
+@pytest.mark.parametrize(("kind", "code"), [("mysql", 1021), ("postgres", "53100")], indirect=["kind"])
+def test_a_full_disk_during_recovery_is_not_taken_for_the_rows_refusal(simulate, engine, kind, code):
+    dying = simulate(Each(lambda task, run: run.sleep(100)))
+    add(engine, Task)
+    dying.advance(seconds(1))
+    free_some_space = raise_while_there_is_an_effect(engine, kind, code)
+    peer = simulate(Each(), start=dying.now)
+    with pytest.raises(DBAPIError):
+        peer.advance(HOUR)
+    free_some_space()
+    peer.advance(HOUR)
+    assert [(row.job_state, row.job_recoveries) for row in rows(engine, Task)] == [("done", 1)]
+
+
 @pytest.mark.parametrize(
     ("kind", "code"),
     [("mysql", 1213), ("mysql", 1020), ("postgres", "40P01"), ("postgres", "40001")],
     indirect=["kind"],
 )
 def test_a_transaction_that_lost_a_deadlock_or_a_conflict_is_run_again(make_pool, engine, database_error, kind, code):
-    def remove_the_effect():
-        with engine.begin() as connection:
-            connection.execute(delete(Effect))
-
     add(engine, Task)
-    with engine.begin() as connection:
-        connection.execute(insert(Effect).values(what="fault"))
-        for statement in RAISE_WHILE_THERE_IS_AN_EFFECT[kind]:
-            connection.exec_driver_sql(statement.format(code))
+    remove_the_effect = raise_while_there_is_an_effect(engine, kind, code)
     assert cancel_through_an_error(make_pool(Each()), database_error, remove_the_effect) == "cancelled"
 
 

@@ -70,3 +70,19 @@ def test_old_rows_are_deleted_with_their_attempts_but_the_newest_stays(simulate,
     assert left == [(DAY, "done"), (400 * DAY, "pending")] and sim.pool.get(job, waiting)
     with engine.connect() as connection:
         assert connection.exec_driver_sql("SELECT count(*) FROM deadpool_attempts").scalar() == 1
+
+
+def test_a_row_that_cannot_be_archived_does_not_keep_the_others_and_is_tried_again(simulate, engine):
+    class Fussy(Rows):
+        keep, known = HOUR, {"usual"}
+
+        def archive(self, tasks, session):
+            assert {task.note for task in tasks} <= self.known
+
+    sim = simulate(job := Fussy(), raise_errors=False)
+    add(engine, Task, note="odd"), add(engine, Task, 3, note="usual")
+    sim.advance(DAY)
+    assert [row.id for row in rows(engine, Task)] == [1]
+    job.known = {"odd"}
+    sim.advance(HOUR)
+    assert rows(engine, Task) == []
