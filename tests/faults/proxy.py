@@ -30,6 +30,7 @@ class Proxy:
         plain = {"sslmode": "disable"} if self.target.get_backend_name() == "postgresql" else {"ssl_disabled": "true"}
         self.url = self.target.set(port=self.listener.getsockname()[1], query=plain).render_as_string()
         self.links, self.seen, self.trap, self.sprung = [], {}, None, threading.Event()
+        self.admits = True
         threading.Thread(target=self.accept, daemon=True).start()
 
     def __enter__(self):
@@ -59,6 +60,8 @@ class Proxy:
             while True:
                 client, _ = self.listener.accept()
                 try:
+                    if not self.admits:
+                        raise ConnectionRefusedError
                     link = Link(client, socket.create_connection(("127.0.0.1", self.target.port)))
                 except OSError:
                     client.close()
@@ -66,6 +69,7 @@ class Proxy:
                 for end in (link.client, link.server):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self.links.append(link)
+                link.hangs = not self.admits  # It may have slipped in as the others were made to hang.
                 threading.Thread(target=self.serve, args=(link,), daemon=True).start()
 
     def serve(self, link):

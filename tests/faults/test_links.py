@@ -82,10 +82,12 @@ def test_on_a_link_that_hangs_the_job_is_stopped_in_time_and_the_worker_reconnec
     class Patient(Job):
         def perform(self, run):
             if run.attempt == 1:
+                proxy.admits = False  # Or a renewal that happened to open a new connection would get through.
                 proxy.hang()
                 try:
                     run.sleep(PATIENCE)
                 finally:
+                    proxy.admits = True
                     ended.append((run.cancelled, run.now() - run.started_at))
 
     ended = []
