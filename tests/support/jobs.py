@@ -30,10 +30,8 @@ def wait_for_gate(sleep=time.sleep):
 class Record(IntentJob[Task]):
     """Leaves one effect for each row."""
 
-    effect = Effect.__table__.insert()
-
     def perform(self, task, run):
-        run.session.execute(self.effect, {"what": str(task.id)})
+        run.session.add(Effect(what=str(task.id)))
 
 
 class Tick(Job):
