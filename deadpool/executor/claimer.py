@@ -45,7 +45,7 @@ class Claimer:
             if lane not in portions and not lane.spec.model and lane.news and lane.spec.skips_overlap
         }
         # Jobs that share a limit get its free slots in turn, so each table and key is claimed for apart, in that order.
-        together = grouped(portions, lambda lane: (lane.queue, lane.shared_key)).values()
+        together = grouped(portions, lambda lane: (lane.queue, lane.spec.shared_key)).values()
         for lanes in sorted(together, key=lambda lanes: max(lane.last_turn for lane in lanes)):
             self._try_claim({lane: portions[lane] for lane in lanes})
         return bool(portions)

@@ -24,7 +24,6 @@ class Lane:
         """Where the hooks run that follow a stopped attempt."""
         self.crew = threads if spec.isolation == "process" else self.hooks_crew
         self.timeout = spec.timeout.total_seconds() if spec.timeout else None
-        self.shared_key = spec.concurrency and spec.concurrency.key
         self.waiting: deque[Attempt] = deque()
         self.due = False
         """Whether a claim might find something."""

@@ -30,7 +30,7 @@ class Loop:
         self._setting, self._clock, self._holdings, self._keeper = setting, setting.clock, holdings, keeper
         self._lanes = lanes
         self._topics = grouped(lanes.values(), lambda lane: hints.topic_of(lane.spec, setting.database))
-        self._sharing_keys = [lane for lane in lanes.values() if lane.shared_key]
+        self._sharing_keys = [lane for lane in lanes.values() if lane.spec.shared_key]
         self._survey = Survey(setting.database, list(dict.fromkeys(lane.queue for lane in lanes.values())))
         self.planner = Planner(setting, started_at)
         self.claimer = Claimer(setting, holdings, lanes)

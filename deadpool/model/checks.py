@@ -46,9 +46,13 @@ HOMES: dict[type, tuple[str, ...]] = {
     Rate: ("rate", "quota"),
 }
 # What other schedulers call our policies.
-SYNONYMS = dict.fromkeys(("schedule", "cron"), "repeat") | dict.fromkeys(
-    ("retries", "max_retries", "max_attempts"), "failure"
-)
+SYNONYMS = {
+    "schedule": "repeat",
+    "cron": "repeat",
+    "retries": "failure",
+    "max_retries": "failure",
+    "max_attempts": "failure",
+}
 ONE_KIND_ONLY = ("misfire", "batch_size", "perform_batch", "eligible", "quota", "recurrence")
 MAY_BE_ASYNC = ("perform", "perform_batch", "may_run", "handle_failure", "gave_up")
 

@@ -37,8 +37,9 @@ class Spec:
         self.batched = "perform_batch" in self.hooks
         self.is_async = inspect.iscoroutinefunction(getattr(job, "perform_batch" if self.batched else "perform"))
         self.zone: tzinfo = zone_of(self.repeat) if isinstance(self.repeat, Schedule) else UTC
-        self.limited = bool(self.concurrency or self.rate or "quota" in self.hooks)
+        self.shared_key = self.concurrency.key if self.concurrency else None
         self.locks = self._locks()
+        self.limited = bool(self.locks)
         self.skips_overlap = bool(self.concurrency and not self.concurrency.wait)
         # A new row of such a job must be given its first instant before it can be claimed.
         self.places_rows = bool(self.model and (self.delay or self.repeat or "recurrence" in self.hooks))
@@ -62,7 +63,7 @@ class Spec:
 
     def _locks(self) -> list[str]:
         """The names of the limits that a claim must lock. That of `concurrency` is last."""
-        shared = self.concurrency and self.concurrency.key
+        shared = self.shared_key
         own = self.rate or "quota" in self.hooks or (self.concurrency and not shared)
         return [*([f"job:{self.name}"] if own else []), *([f"key:{shared}"] if shared else [])]
 

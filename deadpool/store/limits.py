@@ -103,11 +103,11 @@ class Limits:
                 self._windows[key] = (int(used), oldest)
 
     def _occupied(self, spec: Spec) -> int:
-        if spec.concurrency and spec.concurrency.key:
-            return occupancy.of_key(self._link, self._queue, spec, spec.concurrency.key)
-        return (
-            occupancy.of_table(self._link, self._queue.table, spec.batched) if spec.model else self._running[spec.name]
-        )
+        if spec.shared_key:
+            return occupancy.of_key(self._link, self._queue, spec)
+        if spec.model:
+            return occupancy.of_table(self._link, self._queue.table, spec.batched)
+        return self._running[spec.name]
 
 
 def _rates(want: Want) -> list[tuple[str, Rate]]:

@@ -20,11 +20,11 @@ def of_table(link: Link, source: Any, batched: bool, *conditions: ColumnElement[
     return int(link.execute(select(units).where(is_held(source.c), *conditions)).scalar_one())
 
 
-def of_key(link: Link, queue: Queue, spec: Spec, key: str) -> int:
-    """Counts for every job that names the key, also those whose class this worker does not have."""
+def of_key(link: Link, queue: Queue, spec: Spec) -> int:
+    """Counts for every job that names this one's key, also those whose class this worker does not have."""
     ledger, jobs = tables.ledger, tables.jobs
     mine = link.connection.schema_for_object(queue.table), queue.table.name
-    sharers = link.execute(select(jobs).where(jobs.c.limit_key == key, jobs.c.name != spec.name)).all()
+    sharers = link.execute(select(jobs).where(jobs.c.limit_key == spec.shared_key, jobs.c.name != spec.name)).all()
     served = registry.served_lately(link) if sharers else set()
     count = of_table(link, queue.table, spec.batched, *scope_of(spec))
     # A renamed intent job has left its row, which names the same table as its successor's.

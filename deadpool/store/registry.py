@@ -74,7 +74,7 @@ def _job_row(link: Link, spec: Spec) -> dict[str, Any]:
     table = queue_of(spec, link.dialect).table
     return {
         "name": spec.name,
-        "limit_key": spec.concurrency and spec.concurrency.key,
+        "limit_key": spec.shared_key,
         "table_schema": link.connection.schema_for_object(table) if spec.model else None,
         "table_name": table.name if spec.model else None,
         "batched": spec.batched,

@@ -9,6 +9,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from deadpool import IntentJob, Job, Retry
 from tests.support.app import Effect, Task, add, effects, rows, states
 from tests.support.databases import async_url
+from tests.support.scripted import run_once
 from tests.support.waiting import HOUR, PATIENCE, reaches, seconds, until
 
 
@@ -23,13 +24,6 @@ class Awaiting(Job):
 
     async def perform(self, run):
         await self.work(run)
-
-
-def run_once(make_pool, job, **options):
-    pool = make_pool(job, **options)
-    id = pool.submit(job)
-    pool.drain()
-    return pool.get(job, id)
 
 
 def test_the_async_session_keeps_the_same_promise(make_pool, engine, async_engine):
