@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+import logging
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime, timedelta
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
@@ -15,6 +16,7 @@ from deadpool.executor import health, timetable, verdicts
 from deadpool.executor.launch import Launch, Launcher
 from deadpool.executor.setting import Options
 from deadpool.executor.signals import Signals
+from deadpool.model.columns import EARLIEST
 from deadpool.model.errors import Refused
 from deadpool.model.intent import STATES
 from deadpool.model.job import IntentJob, Job
@@ -24,10 +26,11 @@ from deadpool.model.roster import JobRef, find_spec, read_specs
 from deadpool.model.spec import Spec
 from deadpool.model.text import to_json
 from deadpool.schedules import Schedule, utc
-from deadpool.store import asking, hints, plans, reading, registry, status, steering
+from deadpool.store import asking, hints, lookup, plans, reading, registry, status, steering
 from deadpool.store.database import Database
 from deadpool.store.schema import Schema
 
+log = logging.getLogger("deadpool")
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -61,6 +64,8 @@ class Deadpool:
         self._database = Database(database, patience=self._options.patience, threads=threads, async_engine=async_engine)
         self._schema = Schema(self._database, migrate=migrate)
         self._launcher = Launcher()
+        for warning in self._warnings():
+            log.warning("%s", warning)
 
     def run(self) -> None:
         """Work until SIGINT, SIGTERM or `stop()`, then stop cleanly. A second signal cuts the wait short."""
@@ -140,6 +145,8 @@ class Deadpool:
             raise Refused(f"{spec.name} has no schedule, and so no instants to backfill; use trigger")
         if end < start:
             raise Refused(f"the backfill's end, {end}, is before its start, {start}; swap them")
+        if start < EARLIEST:
+            raise Refused(f"the backfill's start, {start}, is the start of the calendar; give the first day to run")
         schedule = spec.repeat
         if spec.delay is not None:
             schedule = timetable.in_force(spec, schedule, plans.first_seen_at(self._schema.open(), spec.name))
@@ -205,7 +212,8 @@ class Deadpool:
     def get(self, job: JobRef, id: object) -> Occurrence:
         """One row, with its attempts. Raises `LookupError` if there is none."""
         spec = self._spec(job)
-        return reading.get(self._schema.open([spec]), spec, id)
+        database = self._schema.open([spec])
+        return reading.get(database, spec, lookup.read_id(database, spec, id))
 
     def health(self) -> Health:
         """Whether the database answers, the workers are well, and every job with overdue work has one."""
@@ -215,6 +223,10 @@ class Deadpool:
     def migrate(self) -> None:
         """Create or upgrade Deadpool's own tables. The application's tables are left to its migrations."""
         self._schema.migrate()
+
+    def _warnings(self) -> list[str]:
+        """What can be seen without the database, and deserves a look."""
+        return [*self._database.driver_warnings(), *(each for spec in self._specs.values() for each in spec.warnings)]
 
     def _spec(self, job: JobRef) -> Spec:
         return find_spec(self._specs, job)
@@ -230,9 +242,9 @@ class Deadpool:
         hints.announce(self._database, spec)
         return result
 
-    def _steer(self, spec: Spec, work: Callable[[Database, Spec, object], None], id: object) -> None:
+    def _steer(self, spec: Spec, work: Callable[[Database, Spec, lookup.RowId], None], id: object) -> None:
         with steering.refused_if_locked(self._database, spec, id):
-            self._change(spec, work, spec, id)
+            self._change(spec, work, spec, lookup.read_id(self._schema.open([spec]), spec, id))
 
     def _start(self, event_loop: asyncio.AbstractEventLoop | None = None) -> Launch:
         return self._launcher.start(self._schema, self._specs, self._options, event_loop)

@@ -55,6 +55,18 @@ def engine(url):
 
 
 @pytest.fixture
+def make_engine(url):
+    """Builds further engines, and closes them afterwards."""
+    with ExitStack() as stack:
+
+        def make(url=url, **arguments):
+            stack.callback((engine := create_engine(url, **arguments)).dispose)
+            return engine
+
+        yield make
+
+
+@pytest.fixture
 def make_pool(url):
     """Builds pools that poll quickly, and stops them afterwards."""
     pools = []

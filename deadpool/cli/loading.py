@@ -57,7 +57,7 @@ def _import(name: str) -> ModuleType:
         return importlib.import_module(name)
     except EXPLAINED:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             fix = "leave out the .py" if name.endswith(".py") else "run this from the folder that holds it"
             raise UsageError(f"there is no module {name}; {fix}") from None

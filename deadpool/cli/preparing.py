@@ -22,6 +22,7 @@ def check(app: App = None, as_json: AsJson = False) -> None:
     checks: list[Callable[[], list[str]]] = [partial(_check_job, spec) for spec in specs]
     checks += [
         internals.check_own_tables,
+        internals.check_setup,
         *(partial(internals.check_intent_table, spec) for spec in specs if spec.model),
     ]
     problems, warnings = [], []

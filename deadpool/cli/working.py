@@ -71,6 +71,7 @@ def dashboard(
 
 
 def _set_up_logging() -> None:
+    log.disabled = False  # As the application's dictConfig or fileConfig may have left it.
     if not log.hasHandlers():
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
 

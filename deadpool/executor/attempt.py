@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from deadpool.store.loading import Lot
+from deadpool.store.loading import Prefetch
 from deadpool.store.outcomes import Outcome
 from deadpool.store.queue import Claim
 from deadpool.store.sessions import RunSession
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from deadpool.executor.lane import Lane
 
 TIMEOUT, CRASH, WORKER_LOST, SHUTDOWN, TAKEN = "timeout", "crash", "worker_lost", "shutdown", "taken"
+OUTAGE = "outage"
 
 
 class Stop(NamedTuple):
@@ -22,6 +23,8 @@ class Stop(NamedTuple):
 
     reason: str
     error: Exception
+    entered: bool = True
+    """False if it is certain that none of the job's code ran."""
 
 
 @dataclass(slots=True)
@@ -36,10 +39,10 @@ class Ending:
 class Control:
     """What running code and the watchdog share. An attempt is either stopped or allowed to commit, never both."""
 
-    __slots__ = ("_lock", "cause", "claims", "lot", "on_stop", "sealed_until", "session", "stop", "trace_id")
+    __slots__ = ("_lock", "cause", "claims", "on_stop", "prefetch", "sealed_until", "session", "stop", "trace_id")
 
-    def __init__(self, claims: list[Claim], cause: Stop | None = None, lot: Lot | None = None) -> None:
-        self.claims, self.lot = claims, lot
+    def __init__(self, claims: list[Claim], cause: Stop | None = None, prefetch: Prefetch | None = None) -> None:
+        self.claims, self.prefetch = claims, prefetch
         self.cause = cause
         """Set when an earlier attempt was stopped, and only the job's failure hooks are left to run."""
         self.stop: Stop | None = None
@@ -80,10 +83,8 @@ class Attempt(Control):
 
     __slots__ = ("_left", "abandoned", "claimed", "crew", "lane", "renewed", "started", "stopped")
 
-    def __init__(
-        self, lane: "Lane", claims: list[Claim], claimed: float, cause: Stop | None = None, lot: Lot | None = None
-    ) -> None:
-        super().__init__(claims, cause, lot)
+    def __init__(self, lane: "Lane", claims: list[Claim], claimed: float, cause: Stop | None = None) -> None:
+        super().__init__(claims, cause, lane.prefetch)
         self.lane = lane
         self.crew = lane.hooks_crew if cause else lane.crew
         self.started: float | None = None

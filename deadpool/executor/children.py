@@ -10,8 +10,9 @@ from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from deadpool.executor import child_logs
 from deadpool.executor.attempt import CRASH, Attempt, Ending, Stop
-from deadpool.executor.isolated import Order, Seal, serve
+from deadpool.executor.isolated import Load, Order, Seal, serve
 from deadpool.executor.setting import Setting
 from deadpool.model.errors import WorkerLost
 from deadpool.model.text import summarize
@@ -26,7 +27,7 @@ class Child:
     """The worker's side of one child. The process starts when first needed, and again after it has died."""
 
     def __init__(self, setting: Setting) -> None:
-        self._setting = setting
+        self._setting, self._pid = setting, os.getpid()
         self._process: BaseProcess | None = None
         self._sentinel: subprocess.Popen[bytes] | None = None
         self._known: set[str] = set()
@@ -57,6 +58,8 @@ class Child:
 
     def close(self) -> int | None:
         """Kill the child and all that it started. Returns its exit code."""
+        if self._pid != os.getpid():  # A fork of the worker is exiting, and the child is not its own.
+            return None
         self._kill()
         process, sentinel, self._process, self._sentinel = self._process, self._sentinel, None, None
         atexit.unregister(self.close)
@@ -74,7 +77,7 @@ class Child:
         attempt.on_stop = self._kill
         spec = attempt.lane.spec
         if spec.name not in self._known:
-            self._pipe.send(spec.pickled())
+            self._pipe.send(Load(spec.pickled(), child_logs.levels()))
             if problem := self._receive(STARTUP_LIMIT):
                 raise WorkerLost(f"it could not load the job: {problem}")
             self._known.add(spec.name)
@@ -91,6 +94,11 @@ class Child:
         atexit.register(self.close)  # Or multiprocessing would wait for the child at exit.
 
     def _receive(self, limit: float | None) -> Any:
+        while isinstance(message := self._next_message(limit), child_logs.Logged):
+            message.handle()
+        return message
+
+    def _next_message(self, limit: float | None) -> Any:
         # A grandchild may keep the pipe open after the child has died, so the child itself is watched too.
         waited = 0.0
         while not self._pipe.poll(0.1):

@@ -29,14 +29,20 @@ class Claimer:
         """By table, for those that cannot be claimed from."""
         self.contention: Exception | None = None
         """Set when a claim has given up waiting for a lock."""
+        self.held_back = False
+        """Whether a job with due work is waiting for an outage to end."""
 
     def step(self) -> bool:
         """Make one claim for each job that has work and a turn. Returns whether any was made."""
         due = sorted((lane for lane in self._lanes.values() if lane.due), key=lambda lane: lane.last_turn)
+        free = [lane for lane in due if not self._holdings.outages.hold(lane.spec)]
+        self.held_back = len(free) < len(due)
+        if self.held_back:
+            self._holdings.outages.bell.set()
         portions: dict[Lane, int] = {}
         if due and self._holdings.recorder.backlog() < MOST_UNRECORDED:
-            for crew in {lane.crew for lane in due}:
-                hungry = [lane for lane in due if lane.crew is crew and len(lane.waiting) <= lane.low_water]
+            for crew in {lane.crew for lane in free}:
+                hungry = [lane for lane in free if lane.crew is crew and len(lane.waiting) <= lane.low_water]
                 portions |= self._portions(crew, hungry)
         # Even with no thread free, a new occurrence must be held against its limit, or overlaps would pile up.
         portions |= {

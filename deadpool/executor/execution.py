@@ -1,13 +1,15 @@
 """One attempt from start to end: load, perform, classify, record. Threads, tasks and children all run this."""
 
+import functools
+import math
 from contextlib import suppress
 from datetime import timedelta
 
-from deadpool.executor.attempt import WORKER_LOST, Control, Ending, Stop
+from deadpool.executor.attempt import OUTAGE, WORKER_LOST, Control, Ending, Stop
 from deadpool.executor.hooks import Hooks
 from deadpool.executor.host import RunHost, taken
 from deadpool.executor.verdicts import failed
-from deadpool.model.errors import GiveUp, Snooze, WorkerLost
+from deadpool.model.errors import WorkerLost, causes_of, signal_in
 from deadpool.model.intent import DONE, SKIPPED
 from deadpool.model.spec import Spec
 from deadpool.model.text import summarize
@@ -36,16 +38,13 @@ class Execution:
         self._claims = host.control.claims
         self._errors: dict[Claim, BaseException] = {}
         """Rows that have raised on their own account, with the session's work kept."""
-        self._committing = self._reusable = False
+        self._entered = self._committing = self._reusable = False
 
     def execute(self) -> Ending:
         try:
             return self._follow_up(self._control.cause) if self._control.cause else self._attempt()
-        except ClaimLost:
-            return Ending(stop=taken())
         except BaseException as error:
-            lost = WorkerLost(f"the attempt could not be recorded: {summarize(error)}")
-            return Ending(stop=self._control.stop or Stop(WORKER_LOST, lost))
+            return Ending(stop=self._interruption(error) or self._lost(error, WORKER_LOST))
         finally:
             self._let_go()
 
@@ -55,6 +54,7 @@ class Execution:
             self._session.hand_back()
         else:
             self._host.on_session(self._session.discard)
+        self._host.close()
         # After a stop, the rows may already be those of the hooks that follow it.
         for claim in () if self._control.stop else self._control.claims:
             claim.row = None
@@ -62,20 +62,20 @@ class Execution:
     def _attempt(self) -> Ending:
         self._load_ahead()
         self._load()
-        self._began = self._database.clock.monotonic()
+        self._began, self._entered = self._database.clock.monotonic(), True
         try:
             self._perform()
             return self._record(self._classify())
         except BaseException as error:
-            if self._is_not_the_jobs_fault(error):
-                raise
+            if stop := self._interruption(error):
+                return Ending(stop=stop)
             self._roll_back(error)
             return self._record(self._classify(error))
 
     def _follow_up(self, cause: Stop) -> Ending:
         if self._spec.hooks & HOOKS_AFTER_FAILURE:
             # The attempt that was stopped may have committed after all, and then there is nothing to give up on.
-            if self._standing(self._claims[0])[0] is not standing.Standing.LOCKED:
+            if self._host.retrying(lambda: self._standing(self._claims[0]))[0] is not standing.Standing.LOCKED:
                 raise ClaimLost
             self._load()
         return self._record([self._hooks.after_stop(claim, cause) for claim in self._claims])
@@ -86,7 +86,9 @@ class Execution:
         if live := [claim for claim in self._claims if claim not in self._errors]:
             try:
                 self._errors.update(self._hooks.perform(live))
-            except (Snooze, GiveUp) as signal:
+            except Exception as error:
+                if not (signal := signal_in(error)):
+                    raise
                 self._errors.update(dict.fromkeys(live, signal))
         if self._control.stop:
             raise self._control.stop.error
@@ -118,7 +120,7 @@ class Execution:
         try:
             return None if self._hooks.ask("may_run", claim, run) else Outcome(claim, SKIPPED, "declined")
         except Exception as error:
-            if self._control.stop or not (self._spec.batched or isinstance(error, Snooze | GiveUp)):
+            if self._control.stop or not (self._spec.batched or signal_in(error)):
                 raise
             self._errors[claim] = error
             return None
@@ -141,15 +143,15 @@ class Execution:
         return Ending(outcomes, written=True)
 
     def _load_ahead(self) -> None:
-        if (lot := self._control.lot) and lot.unloaded:
-            self._host.blocking(lot.load)
+        prefetch, claim = self._control.prefetch, self._claims[0]
+        if prefetch and not prefetch.take(claim):
+            self._host.blocking(lambda: prefetch.read(claim))
 
     def _load(self) -> None:
         self._session.hold(self._claims)
         if self._spec.model and (claims := [claim for claim in self._claims if claim.row is None]):
-            unreadable = self._host.blocking(
-                lambda: loading.load(self._database, self._host.queue, self._session, claims)
-            )
+            load = functools.partial(loading.load, self._database, self._host.queue, self._session, claims)
+            unreadable = self._host.retrying(lambda: self._host.blocking(load))
             self._set_aside([failed(claim, error) for claim, error in unreadable.items()])
 
     def _set_aside(self, outcomes: list[Outcome]) -> None:
@@ -166,13 +168,38 @@ class Execution:
     def _seal(self) -> None:
         self._control.seal(self._database.clock.monotonic() + 2 * self._database.patience)
 
-    def _is_not_the_jobs_fault(self, error: BaseException) -> bool:
-        if self._control.stop or self._session.link_failed or isinstance(error, ClaimLost):
-            return True
-        if self._database.is_read_only(error):
-            self._session.revoke()  # After a failover, this connection leads to what is now a replica.
-            return True
-        return self._committing and self._database.is_contention(error)
+    def _interruption(self, error: BaseException) -> Stop | None:
+        """The stop that this error amounts to, or None if it is the job's own failure."""
+        if self._control.stop or isinstance(error, ClaimLost):
+            return self._control.stop or taken()
+        database, causes = self._database, causes_of(error)
+        read_only = database.is_read_only(error)
+        refused = self._committing and (database.is_contention(error) or database.is_exhausted(error))
+        work_is_lost = self._session.link_failed or read_only or refused
+        if not (work_is_lost or any(database.is_passing(each) or database.had_already_failed(each) for each in causes)):
+            return None
+        if self._is_outage(reuse_connection=not read_only):
+            return self._lost(error, OUTAGE)
+        return self._control.stop or (self._lost(error, WORKER_LOST) if work_is_lost else None)
+
+    def _is_outage(self, *, reuse_connection: bool) -> bool:
+        """Whether the database is failing others too. If it is not, this row may be the cause."""
+        try:
+            self._seal()  # Finding out must not run into the job's timeout.
+            self._host.on_session(lambda: self._session.discard(reuse_connection=reuse_connection))
+            self._standing(self._control.claims[0])  # After a restart, this finds coordination's connection dead.
+            return self._database.outage_at > self._began or self._probe() is not None
+        except BaseException as error:
+            return self._database.is_outage(error)
+        finally:
+            self._control.sealed_until = -math.inf
+
+    def _probe(self) -> Exception | None:
+        on_loop = self._session.bind and self._session.bind.dialect.is_async
+        return (self._host.on_session if on_loop else self._host.blocking)(self._session.probe)
+
+    def _lost(self, error: BaseException, reason: str) -> Stop:
+        return Stop(reason, WorkerLost(f"the attempt could not be recorded: {summarize(error)}"), self._entered)
 
     def _landed(self, outcome: Outcome) -> bool:
         """Whether a commit that got no reply went through."""

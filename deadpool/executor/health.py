@@ -6,7 +6,7 @@ from deadpool.executor.launch import Launch
 from deadpool.model.errors import UsageError
 from deadpool.model.spec import Spec
 from deadpool.model.text import headline
-from deadpool.store import registry, status
+from deadpool.store import inspection, registry, status
 from deadpool.store.schema import Schema
 
 
@@ -18,6 +18,7 @@ def problems(schema: Schema, specs: Collection[Spec], launch: Launch | None) -> 
         database = schema.open(specs)
         peers = registry.peers(database)
         served = {job for peer in peers for job in peer.jobs}
+        found += inspection.hidden_rows(database, specs)
         unserved = status.statuses(database, [spec for spec in specs if spec.name not in served], peers)
     except UsageError as error:
         return [*found, str(error)]

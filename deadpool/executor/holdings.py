@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from deadpool.executor import verdicts
-from deadpool.executor.attempt import SHUTDOWN, WORKER_LOST, Attempt, Ending, Stop
+from deadpool.executor.attempt import OUTAGE, SHUTDOWN, WORKER_LOST, Attempt, Ending, Stop
 from deadpool.executor.lane import Lane
+from deadpool.executor.outages import Outages
 from deadpool.executor.recorder import Recorder
 from deadpool.executor.setting import Setting
 from deadpool.model.errors import JobCancelled, WorkerLost
 from deadpool.model.intent import PENDING
 from deadpool.model.text import summarize
-from deadpool.store.loading import Lot
 from deadpool.store.outcomes import Outcome
 from deadpool.store.queue import Claim
 
@@ -34,6 +34,9 @@ class Holdings:
         self.arrivals = 0
         """Goes up whenever rows are taken on."""
         self.emptied = threading.Event()
+        self.outages = Outages(setting)
+        self._deferred: list[Attempt] = []
+        """Failure hooks that wait for the database to be back."""
         self._recovered: Claim | None = None
 
     @property
@@ -48,9 +51,9 @@ class Holdings:
     def accept(self, lane: Lane, calls: list[list[Claim]]) -> None:
         claimed = self._clock.monotonic() - (self._clock.now() - calls[0][0].claimed_at).total_seconds()
         self.arrivals += 1
-        one_by_one = lane.spec.model and not lane.spec.batched
-        lot = Lot(self._setting.database, lane.queue, [claim for (claim,) in calls]) if one_by_one else None
-        attempts = [Attempt(lane, claims, claimed, lot=lot) for claims in calls]
+        if lane.prefetch:
+            lane.prefetch.expect([claim for (claim,) in calls])
+        attempts = [Attempt(lane, claims, claimed) for claims in calls]
         self.attempts.update({claim: attempt for attempt in attempts for claim in attempt.claims})
         self._recovered = next((claims[0] for claims in calls if claims[0].recoveries), self._recovered)
         lane.crew.add(lane, attempts)
@@ -65,7 +68,11 @@ class Holdings:
     def carry(self, attempt: Attempt, execute: Callable[[Attempt], Ending]) -> bool:
         """Run an attempt and pass its ending on. Returns False if it was abandoned, and its runner replaced."""
         lane, began = attempt.lane, self._clock.monotonic()
-        if not attempt.cause and (attempt.stop or began >= self.lease_ends(attempt)):
+        if attempt.cause and not self._can_commit(attempt):
+            self._deferred.append(attempt)
+            self.outages.bell.set()
+            return True
+        if not attempt.cause and (attempt.stop or not self._can_commit(attempt)):
             self._give_back(lane, [attempt])
             return True
         attempt.started = began
@@ -85,6 +92,13 @@ class Holdings:
         if not in_time or not lane.waiting or len(lane.waiting) == lane.low_water:
             self.on_room()
         return in_time
+
+    def resume_deferred(self) -> bool:
+        """Queue the failure hooks that can now commit. Returns whether any are still waiting."""
+        for attempt in [each for each in self._deferred.copy() if self._can_commit(each)]:
+            self._deferred.remove(attempt)
+            attempt.crew.add_follow_up(attempt)
+        return bool(self._deferred)
 
     def abandon(self, attempt: Attempt) -> bool:
         """Stop waiting for code that was told to stop and has not. Returns False if it has just returned."""
@@ -128,6 +142,9 @@ class Holdings:
         """The attempts that are waiting, running or being recorded."""
         return set(self.attempts.copy().values()) - self.abandoned
 
+    def _can_commit(self, attempt: Attempt) -> bool:
+        return self._clock.monotonic() < self.lease_ends(attempt) and not self.outages.hold(attempt.lane.spec)
+
     def _keeps_slot(self, attempt: Attempt) -> bool:
         spec = attempt.lane.spec
         limited = bool(spec.concurrency or "quota" in spec.hooks)
@@ -135,11 +152,17 @@ class Holdings:
 
     def _give_back(self, lane: Lane, attempts: list[Attempt]) -> None:
         if outcomes := [Outcome(claim, PENDING, spent=False) for each in attempts for claim in each.claims]:
+            if lane.prefetch:
+                for each in outcomes:
+                    lane.prefetch.forget(each.claim)
             self.recorder.add(lane, outcomes, urgent=True)
 
     def _conclude(self, attempt: Attempt, ending: Ending) -> None:
         lane, spec = attempt.lane, attempt.lane.spec
-        if ending.stop and ending.stop.reason == WORKER_LOST:
+        if ending.stop is None:
+            self.outages.forget(attempt.claims[0])
+        elif ending.stop.reason in (WORKER_LOST, OUTAGE):
+            ending = Ending(stop=self._attribute(attempt, ending.stop))
             self.hand_back(lane)  # With the database away, each of them would run only to lose its work too.
         if ending.written:
             self._recorded(lane, ending.outcomes, [])
@@ -148,6 +171,13 @@ class Holdings:
             self.recorder.add(lane, ending.outcomes, urgent=waited_for or not lane.waiting)
         else:
             self._after_stop(attempt, ending.stop)
+
+    def _attribute(self, attempt: Attempt, stop: Stop) -> Stop:
+        """Put lost work down to an outage, which is free, or to the row, which spends a recovery."""
+        if stop.reason == WORKER_LOST and self._setting.database.outage_at <= attempt.claimed:
+            return stop
+        self.outages.note(attempt.lane.spec, stop.error)
+        return stop._replace(reason=OUTAGE if self.outages.excuse(attempt.claims[0]) else WORKER_LOST)
 
     def _after_stop(self, attempt: Attempt, stop: Stop) -> None:
         now, outcomes = self._clock.monotonic(), []

@@ -8,7 +8,7 @@ from deadpool.executor import logs
 from deadpool.executor.attempt import WORKER_LOST, Stop
 from deadpool.executor.host import RunHost
 from deadpool.executor.verdicts import failed, recurrence_of
-from deadpool.model.errors import LONGEST_WAIT, GiveUp, PolicyError, Snooze
+from deadpool.model.errors import LONGEST_WAIT, GiveUp, PolicyError, Snooze, causes_of, leaves_of, signal_in
 from deadpool.model.intent import FAILED, PENDING
 from deadpool.model.run import Batch, Run
 from deadpool.model.text import describe, from_json
@@ -49,9 +49,11 @@ class Hooks:
 
     def after_error(self, claim: Claim, error: BaseException, reason: str = "error") -> Outcome:
         """The outcome for a row whose code raised, or was stopped."""
+        error = signal_in(error) or error
         if isinstance(error, Snooze):
             return Outcome(claim, PENDING, "snooze", due_at=self._after(error.wait), spent=False)
-        outcome = failed(claim, error, "gave_up" if isinstance(error, GiveUp) else reason)
+        gives_up = any(isinstance(each, GiveUp) for each in leaves_of(error))
+        outcome = failed(claim, error, "gave_up" if gives_up else reason)
         final = outcome.reason in ("gave_up", WORKER_LOST)
         wait = None if final else self._apart("handle_failure", claim, error)
         if isinstance(wait, timedelta):
@@ -82,8 +84,9 @@ class Hooks:
         except Exception as error:
             outcome.state, outcome.reason, outcome.error, outcome.exception = FAILED, "error", describe(error), error
 
-    def hook_failed(self, hook: str, claim: Claim, error: Exception) -> None:
-        if self.host.control.stop or self.host.workspace.link_failed:
+    def hook_failed(self, hook: str, claim: Claim, error: BaseException) -> None:
+        out_of_room = any(map(self.host.database.is_exhausted, causes_of(error))) and self.host.workspace.has_work
+        if self.host.control.stop or self.host.workspace.link_failed or out_of_room:
             raise error
         fields = logs.fields_of(claim)
         logs.write(logging.ERROR, "%s.%s raised for row %s", claim.job, hook, claim.key, error=error, fields=fields)
@@ -96,7 +99,7 @@ class Hooks:
             answer = self.ask(hook, claim, self.run_for(claim), error)
             if may_write:
                 host.on_session(savepoint.commit if savepoint else session.flush)
-        except Exception as hook_error:
+        except (Exception, SystemExit) as hook_error:
             self.hook_failed(hook, claim, hook_error)
             if may_write:
                 host.on_session(savepoint.rollback if savepoint else session.rollback)

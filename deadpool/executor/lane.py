@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 
 from deadpool.executor.attempt import Attempt
 from deadpool.model.spec import Spec
-from deadpool.store.queue import Queue
+from deadpool.store.database import Database
+from deadpool.store.loading import Prefetch
+from deadpool.store.queue import queue_of
 
 if TYPE_CHECKING:
     from deadpool.executor.crew import Crew
@@ -18,8 +20,10 @@ HORIZON = 1.0
 class Lane:
     """One job in one worker."""
 
-    def __init__(self, spec: Spec, queue: Queue, threads: "Crew", tasks: "Crew") -> None:
-        self.spec, self.queue = spec, queue
+    def __init__(self, spec: Spec, database: Database, threads: "Crew", tasks: "Crew") -> None:
+        self.spec, self.queue = spec, queue_of(spec, database.dialect)
+        one_by_one = spec.model and not spec.batched and spec.isolation == "thread"
+        self.prefetch = Prefetch(database, self.queue) if one_by_one else None
         self.hooks_crew = tasks if spec.is_async else threads
         """Where the hooks run that follow a stopped attempt."""
         self.crew = threads if spec.isolation == "process" else self.hooks_crew

@@ -9,7 +9,9 @@ from collections.abc import Callable, Mapping
 from deadpool.executor.service import Service
 from deadpool.executor.setting import Options
 from deadpool.executor.worker import Worker
+from deadpool.model.checks import require_finished
 from deadpool.model.spec import Spec
+from deadpool.store import preflight
 from deadpool.store.schema import Schema
 
 log = logging.getLogger("deadpool")
@@ -34,7 +36,17 @@ class Launcher:
         for spec in specs.values():
             if spec.isolation == "process":
                 spec.pickled()
-        launch = Launch(options, lambda: Service(Worker(schema.open(specs.values()), specs, options), event_loop))
+        # dictConfig and fileConfig turn off every logger that exists already, unless they are told not to.
+        log.disabled = False
+
+        def begin() -> Service:
+            database = schema.open(specs.values())
+            database.coordination.dispose()  # The application may have added listeners since these connections opened.
+            for warning in preflight.check_engines(database, specs.values()):
+                log.warning("%s", warning)
+            return Service(Worker(database, specs, options), event_loop)
+
+        launch = Launch(options, begin)
         self._launch, self._pid = launch, os.getpid()
         return launch
 
@@ -81,7 +93,7 @@ class Launch:
 
     def _is_ready(self) -> bool:
         try:
-            return self._options.ready is None or bool(self._options.ready())
+            return self._options.ready is None or bool(require_finished(self._options.ready(), "ready"))
         except Exception:
             log.warning("ready() raised, which counts as not ready", exc_info=True)
             return False

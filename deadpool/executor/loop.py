@@ -52,7 +52,8 @@ class Loop:
             raise
         if claimed:
             return 0
-        if self.claimer.contention or any(map(self._setting.database.is_passing, self.errors.values())):
+        passing = any(map(self._setting.database.is_passing, self.errors.values()))
+        if self.claimer.contention or self.claimer.held_back or passing:
             self.drains.doubt()
         wait = self._until_known_work()
         if wait > 0 and self._recovery.second_look() == math.inf:

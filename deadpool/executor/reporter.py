@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from deadpool.executor import logs
+from deadpool.model.checks import require_finished
 from deadpool.model.intent import DONE, FAILED
 from deadpool.model.records import Event
 from deadpool.model.spec import Spec
@@ -38,7 +39,7 @@ class Reporter:
         if spec.model and any(each.state == DONE for each in written):
             self.successes[spec.name] = self._clock.now()
 
-    def trouble(self, what: str, error: Exception, job: str | None = None) -> None:
+    def trouble(self, what: str, error: BaseException, job: str | None = None) -> None:
         """Log an error that the worker carries on from. One that persists is logged once a minute."""
         self.on_error(error, False)
         summary, now = headline(error), self._clock.monotonic()
@@ -54,8 +55,8 @@ class Reporter:
         _log(event, outcome, routine)
         for listener in self._listeners:
             try:
-                listener(event)
-            except Exception as error:
+                require_finished(listener(event), "on_event")
+            except (Exception, SystemExit) as error:
                 self.trouble("on_event", error, event.job)
 
 

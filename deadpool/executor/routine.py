@@ -36,7 +36,7 @@ class Routine:
                 return
             try:
                 wait = min(self._step(), self._longest)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self._setting.reporter.trouble(f"the {self._name}", error)
                 self.stopped.wait(min(self._setting.poll_seconds, self._setting.lease_seconds / 10))
                 continue

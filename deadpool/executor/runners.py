@@ -1,17 +1,25 @@
-"""What attempts run on: threads, or tasks on one event loop."""
+"""What attempts run on: threads, or tasks on one event loop.
+
+Each attempt starts in an empty context. A copy of any other would share what is in it, such as a scoped session.
+"""
 
 import asyncio
+import contextvars
 import queue
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
 from deadpool.executor.attempt import Attempt, Ending
 from deadpool.executor.children import Child
 from deadpool.executor.crew import Crew
+from deadpool.executor.event_loops import run_to_end
 from deadpool.executor.execution import execute
 from deadpool.executor.holdings import Holdings
 from deadpool.executor.setting import Setting
 from deadpool.store import bridge
+
+T = TypeVar("T")
 
 
 def _execute_here(setting: Setting, attempt: Attempt) -> Ending:
@@ -49,7 +57,7 @@ class Threads:
     def _serve(self) -> None:
         while self._calls.get():
             while attempt := self._crew.take():
-                if not self._holdings.carry(attempt, self._execute):
+                if not contextvars.Context().run(self._holdings.carry, attempt, self._execute):
                     return
 
     def _execute(self, attempt: Attempt) -> Ending:
@@ -89,9 +97,13 @@ class Tasks:
             self._soon(self._closed.set)
             self._own.join(1)
 
+    def call(self, work: Callable[[], T]) -> T:
+        """From another thread, run work that awaits through SQLAlchemy's greenlet on this loop."""
+        return asyncio.run_coroutine_threadsafe(bridge.greenlet_spawn(work), self._loop).result()
+
     def _run_own_loop(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._closed.wait())
+            run_to_end(runner.get_loop(), self._closed.wait())
             # Its connections belong to this loop, and would be of no use on the next start's.
             if engine := self._setting.database.async_engine:
                 runner.run(engine.dispose())
@@ -103,7 +115,8 @@ class Tasks:
     def _fill(self) -> None:
         abandoned = sum(each.crew is self._crew for each in self._holdings.abandoned.copy())
         while len(self._tasks) - abandoned < self._crew.size and (attempt := self._crew.take()):
-            task = self._loop.create_task(bridge.greenlet_spawn(self._holdings.carry, attempt, self._execute))
+            carrying = bridge.greenlet_spawn(self._holdings.carry, attempt, self._execute)
+            task = self._loop.create_task(carrying, context=contextvars.Context())
             self._tasks.add(task)
             task.add_done_callback(self._ended)
 

@@ -23,7 +23,8 @@ class Service:
         setting, holdings, lanes = worker.setting, worker.holdings, worker.lanes.values()
         self._runners: list[Threads | Tasks] = [Threads(setting, holdings, worker.threads)]
         if any(lane.spec.is_async for lane in lanes):
-            self._runners.append(Tasks(setting, holdings, worker.tasks, event_loop))
+            self._tasks = Tasks(setting, holdings, worker.tasks, event_loop)
+            self._runners.append(self._tasks)
         self._listening = Routine(setting, "listener", self._listen, threading.Event())
         self._claiming = Routine(
             setting, "loop", lambda: min(worker.step(), worker.loop.until_poll()), worker.loop.bell
@@ -33,6 +34,7 @@ class Service:
             Routine(setting, "recorder", holdings.recorder.step, holdings.recorder.bell),
             Routine(setting, "keeper", worker.keeper.step, worker.keeper.bell, setting.lease_seconds / 3),
             Routine(setting, "watchdog", worker.watchdog.step, worker.watchdog.bell, worker.watchdog.longest_nap),
+            Routine(setting, "prober", self._probe, holdings.outages.bell, 1.0),
             Routine(setting, "heartbeat", worker.heartbeat.step, worker.heartbeat.bell),
         ]
         hints.LISTENERS.add(worker.loop)
@@ -55,6 +57,9 @@ class Service:
         self._wait_for_work(time.monotonic() + SHUTDOWN_GRACE + 1, threading.Event())
         self._close(time.monotonic() + 1)
         log.info("worker %s stopped", setting.worker)
+
+    def _probe(self) -> float:
+        return self.worker.probe(lambda work: self._tasks.call(work))
 
     def _listen(self) -> float:
         loop, database = self.worker.loop, self.worker.setting.database

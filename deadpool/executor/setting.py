@@ -10,7 +10,7 @@ from os import getpid
 
 from deadpool.executor.reporter import Reporter
 from deadpool.executor.tracer import Tracer
-from deadpool.model.policies import is_count, is_span, require
+from deadpool.model.policies import MOST_AT_ONCE, is_count, is_span, require
 from deadpool.model.records import Event
 from deadpool.model.spec import Spec
 from deadpool.store.database import Database
@@ -31,6 +31,8 @@ class Options:
     def __post_init__(self) -> None:
         for name in ("threads", "tasks"):
             require(is_count(getattr(self, name), 1), name, getattr(self, name), "a whole number from 1")
+        few = f"at most {MOST_AT_ONCE:,}; for more at once, start more workers or make the jobs async"
+        require(self.threads <= MOST_AT_ONCE, "threads", self.threads, few)
         for name in ("lease", "poll", "shutdown_timeout"):
             fits = is_span(getattr(self, name), zero=name == "shutdown_timeout")
             require(fits, name, getattr(self, name), "a positive timedelta, such as timedelta(seconds=30)")

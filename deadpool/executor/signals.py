@@ -1,11 +1,19 @@
 """SIGINT and SIGTERM as requests to stop."""
 
+import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
 
-from deadpool.executor.launch import Launch
+if TYPE_CHECKING:
+    from deadpool.executor.launch import Launch
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_replaced: dict[int, Any] = {}
+"""The handlers in whose place ours stand."""
+_forking = threading.local()
 
 
 class Signals:
@@ -15,20 +23,12 @@ class Signals:
         self._launch: Launch | None = None
         self._received = 0
 
-    def direct_at(self, launch: Launch) -> None:
+    def direct_at(self, launch: "Launch") -> None:
         self._launch = launch
         launch.stopping |= bool(self._received)
 
-    @contextmanager
-    def handled(self) -> Iterator[None]:
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        names = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
-        earlier = {name: signal.signal(name, self._receive) for name in names}
-        try:
-            yield
-        finally:
-            for name, handler in earlier.items():
-                signal.signal(name, handler)
+    def handled(self) -> AbstractContextManager[None]:
+        return handled_by(self._receive)
 
     def _receive(self, *_: object) -> None:
         self._received += 1
@@ -36,3 +36,36 @@ class Signals:
             self._launch.stopping = True
             if self._received == 2:
                 self._launch.hurry.set()
+
+
+@contextmanager
+def handled_by(handler: Callable[..., None]) -> Iterator[None]:
+    """Handle the stop signals, if this is the main thread. A process that a job forks gets the earlier handlers."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    _replaced.update({name: signal.signal(name, handler) or signal.SIG_DFL for name in STOP_SIGNALS})
+    try:
+        yield
+    finally:
+        _restore()
+
+
+def _restore() -> None:
+    while _replaced:
+        signal.signal(*_replaced.popitem())
+
+
+def _before_fork() -> None:
+    # A signal that reached the new process before its handlers were restored would be dropped.
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS) if _replaced else None
+
+
+def _after_fork() -> None:
+    if (mask := getattr(_forking, "mask", None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restore)
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -28,12 +28,13 @@ class Turns:
         """Tenants that had more to give at their last turn."""
         self._lap_yielded = False
         self._quotas: dict[Any, Quota | None] = {}
+        self._names: dict[Any, str] = {}
         self._resting: dict[Any, datetime] = {}
         self._forget_at = -math.inf
 
     def forget(self) -> None:
         """Have quotas asked for again."""
-        self._quotas, self._resting = {}, {}
+        self._quotas, self._names, self._resting = {}, {}, {}
         self._forget_at = self._setting.clock.monotonic() + QUOTA_LIFE
 
     def next_wants(self, rows: int) -> list[Want]:
@@ -43,7 +44,9 @@ class Turns:
             self._line_up()
         count = min(max(rows, FEWEST_IN_A_CLAIM), MOST_IN_A_CLAIM, len(self._line))
         next_up = self._not_held([self._line.popleft() for _ in range(count)])
-        return [Want(self._lane.spec, tenant, rows, self._quotas.get(tenant)) for tenant in next_up]
+        return [
+            Want(self._lane.spec, tenant, rows, self._quotas.get(tenant), self._names.get(tenant)) for tenant in next_up
+        ]
 
     def note(self, wants: list[Want], yielded: bool) -> bool:
         """Take in how a claim went. Returns False if the job is at its limit, or a whole lap has yielded nothing."""
@@ -76,8 +79,10 @@ class Turns:
     def _not_held(self, candidates: list[Any]) -> list[Any]:
         spec, now = self._lane.spec, self._setting.clock.now()
         if "quota" in spec.hooks and (new := list({each for each in candidates if each not in self._quotas})):
-            answers = tenants.ask_quotas(self._setting.database, spec, new)
-            self._quotas.update({tenant: self._checked(answer) for tenant, answer in zip(new, answers, strict=True)})
+            answers = tenants.ask_quotas(self._setting.database, self._lane.queue, spec, new)
+            self._quotas.update({tenant: self._checked(answer.quota) for tenant, answer in answers.items()})
+            self._names.update({tenant: answer.name for tenant, answer in answers.items() if tenant is not None})
+            candidates = [each for each in candidates if each in self._quotas]
         return [
             each for each in candidates if self._resting.get(each, now) <= now and not _holds(self._quotas.get(each))
         ]

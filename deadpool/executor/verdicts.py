@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from deadpool.executor.attempt import CRASH, TIMEOUT, WORKER_LOST, Stop
+from deadpool.executor.attempt import CRASH, OUTAGE, TIMEOUT, WORKER_LOST, Stop
 from deadpool.model.errors import PolicyError, WorkerLost
 from deadpool.model.intent import CANCELLED, FAILED, PENDING, SKIPPED
 from deadpool.model.spec import Spec
@@ -36,6 +36,8 @@ def stopped(spec: Spec, claim: Claim, stop: Stop, cause: Stop | None) -> Outcome
     """
     if claim.cancelled:
         return Outcome(claim, CANCELLED)
+    if stop.reason == OUTAGE:
+        return cause or _after_outage(spec, claim, stop)
     if cause:
         return _recovered(spec, claim, stop.error) or failed(claim, cause.error, cause.reason)
     if stop.reason in (TIMEOUT, CRASH):
@@ -45,6 +47,12 @@ def stopped(spec: Spec, claim: Claim, stop: Stop, cause: Stop | None) -> Outcome
     if spec.recoveries:
         return Outcome(claim, PENDING, stop.reason, spent=False)
     return Stop(WORKER_LOST, WorkerLost(f"{stop.error}, and with recoveries = 0 it may not start again"))
+
+
+def _after_outage(spec: Spec, claim: Claim, stop: Stop) -> Outcome | Stop:
+    if spec.recoveries or not stop.entered:
+        return Outcome(claim, PENDING, OUTAGE, describe(stop.error), spent=False)
+    return Stop(WORKER_LOST, stop.error)
 
 
 def _recovered(spec: Spec, claim: Claim, error: Exception) -> Outcome | None:

@@ -1,6 +1,6 @@
 """A worker's parts, put together. Each has a `step`; threads call them in production, and a simulation in tests."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from deadpool.executor.crew import Crew
 from deadpool.executor.heartbeat import Heartbeat
@@ -13,9 +13,8 @@ from deadpool.executor.sweeper import Sweeper
 from deadpool.executor.watchdog import Watchdog
 from deadpool.model.spec import Spec
 from deadpool.model.text import headline
-from deadpool.store import registry
+from deadpool.store import registry, sessions
 from deadpool.store.database import Database
-from deadpool.store.queue import queue_of
 
 STALLED_AFTER = 10.0
 
@@ -26,9 +25,7 @@ class Worker:
     def __init__(self, database: Database, specs: Mapping[str, Spec], options: Options) -> None:
         self.setting = setting = Setting(database, specs, options)
         self.threads, self.tasks = Crew(options.threads), Crew(options.tasks)
-        self.lanes = {
-            name: Lane(spec, queue_of(spec, database.dialect), self.threads, self.tasks) for name, spec in specs.items()
-        }
+        self.lanes = {name: Lane(spec, database, self.threads, self.tasks) for name, spec in specs.items()}
         started_at = registry.register(database, specs.values())
         self.holdings = Holdings(setting)
         self.keeper = Keeper(setting, self.holdings)
@@ -46,6 +43,21 @@ class Worker:
         self._last_good_pass = self.setting.clock.monotonic()
         return wait
 
+    def probe(self, on_loop: Callable[[Callable[[], Exception | None]], Exception | None]) -> float:
+        """See whether an outage has ended. `on_loop` calls a function on the async jobs' event loop."""
+        database, outages = self.setting.database, self.holdings.outages
+
+        def commit(is_async: bool) -> Exception | None:
+            if is_async and (engine := database.async_sessions):
+                return on_loop(lambda: sessions.probe(database, engine))
+            return sessions.probe(database, database.sessions)
+
+        held = [spec for spec in self.setting.specs.values() if outages.hold(spec)]
+        wait = outages.step(commit)
+        if not all(map(outages.hold, held)):
+            self.loop.bell.set()
+        return min(wait, 0.1) if self.holdings.resume_deferred() else wait
+
     def hand_back(self) -> None:
         """Return all the rows that have not started."""
         for lane in self.lanes.values():
@@ -59,6 +71,7 @@ class Worker:
             found.append(f"the loop has made no good pass for {stalled:.0f} s")
         for attempt in list(self.holdings.abandoned)[:20]:
             found.append(f"{attempt.claims[0].job} {attempt.claims[0].key!r} was abandoned and is still running")
+        found += [f"it cannot commit, and starts nothing: {headline(each)}" for each in self.holdings.outages.errors()]
         loop = self.loop
         for what, errors in {
             "planning": loop.planner.errors,

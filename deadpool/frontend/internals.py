@@ -8,7 +8,7 @@ from typing import Any
 from deadpool.model.records import Event
 from deadpool.model.spec import Spec
 from deadpool.pool import Deadpool
-from deadpool.store import inspection, schema, status
+from deadpool.store import inspection, preflight, schema, status
 
 
 class Internals:
@@ -46,6 +46,12 @@ class Internals:
             lambda link: schema.is_current(link, migrate=self._pool._schema._may_migrate)
         )
         return [] if current else ["the deadpool_* tables will be created or upgraded on first use"]
+
+    def check_setup(self) -> list[str]:
+        """Raise if a worker would refuse the pool's Engines, and return warnings about them and the server."""
+        database = self._pool._database
+        of_server = database.read(lambda link: link.dialect.server_warnings(link.connection))
+        return [*self._pool._warnings(), *of_server, *preflight.check_engines(database, self.specs.values())]
 
     def check_intent_table(self, spec: Spec) -> list[str]:
         return inspection.check_intents(self._pool._database, [spec])

@@ -4,7 +4,7 @@ import difflib
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from deadpool.model.errors import PolicyError
 from deadpool.model.policies import (
@@ -22,6 +22,7 @@ from deadpool.model.policies import (
 from deadpool.model.retry import Retry
 from deadpool.schedules import Schedule
 
+T = TypeVar("T")
 POLICIES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "name": (is_name, f"printable text of up to {LONGEST_NAME} characters, with no space at either end"),
     "repeat": (lambda v: isinstance(v, Schedule | AfterEach | None), 'a schedule, such as Daily("07:00", tz="UTC")'),
@@ -102,6 +103,38 @@ def check_replacements(job: str, kind: type, policy: Mapping[str, object]) -> No
             fix = f"did you mean {meant}?" if meant else f"use one of {', '.join(known)}"
             raise PolicyError(f"{job}.using() got {name}={value!r}, which is not a policy; {fix}")
         _check_value(job, name, value)
+
+
+def require_finished(result: T, what: str) -> T:
+    """Raise if a call has only made a generator or a coroutine. A decorator can hide that from `check_instance`."""
+    if inspect.isasyncgen(result) or (inspect.isgenerator(result) and result.__name__ != "<genexpr>"):
+        raise PolicyError(f"{what} returned the generator {result.__name__}, whose body never runs; remove its yield")
+    if inspect.iscoroutine(result):
+        result.close()
+        raise PolicyError(f"{what} returned the coroutine {result.__name__}, but it cannot be async; write a plain def")
+    return result
+
+
+def disguised_hooks(job: Any, kind: type) -> list[str]:
+    """Warnings about hooks whose decorator hides what they are. It may run them itself, so none is refused."""
+    warnings = []
+    for name in (each for each in hooks_of(kind) if declares(job, kind, each)):
+        hook, label = getattr(job, name), f"{job.name}.{name}"
+        inner = inspect.unwrap(hook)
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            warnings.append(
+                f"{label} is a decorated generator, and fails unless its decorator runs it; remove its yield"
+            )
+        elif inspect.iscoroutinefunction(hook) or not inspect.iscoroutinefunction(inner):
+            continue
+        elif name not in MAY_BE_ASYNC:
+            warnings.append(f"{label} is async, and fails unless its decorator runs it; write a plain def")
+        elif name.startswith("perform"):
+            warnings.append(
+                f"{label} is async behind a plain decorator, so each attempt takes a thread and an event loop of its "
+                "own; to share the pool's loop, make the decorator's wrapper async"
+            )
+    return warnings
 
 
 def _check_value(job: str, name: str, value: object) -> None:

@@ -4,16 +4,17 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import DateTime, Dialect, String, Text, TypeDecorator
+from sqlalchemy import DateTime, Dialect, Enum, Integer, String, Text, TypeDecorator, Uuid
 from sqlalchemy.dialects import mysql
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
-from sqlalchemy.types import TypeEngine
+from sqlalchemy.types import TypeEngine, UserDefinedType
 
 MYSQL = ("mysql", "mariadb")
 # Times compare as text on SQLite, so this has the six decimals that SQLAlchemy writes.
 SQLITE_FORMAT = "%Y-%m-%d %H:%M:%f000"
+EARLIEST, LATEST = datetime(1, 1, 3, tzinfo=UTC), datetime(9999, 12, 29, tzinfo=UTC)
 
 
 class _Instant(TypeDecorator[datetime]):
@@ -94,14 +95,43 @@ def _now(element: DatabaseNow, compiler: SQLCompiler, **options: Any) -> str:
     return "(utc_timestamp(6))" if compiler.dialect.name in MYSQL else "statement_timestamp()"
 
 
-class Finite(FunctionElement[datetime]):
-    """A time that is not NULL, as one that Python can hold: a row may be parked at PostgreSQL's 'infinity'."""
+class Clamped(FunctionElement[datetime]):
+    """A time, brought within what Python can hold in any zone.
+
+    Applications write 'infinity' for never, and '-infinity', year 1 or MySQL's zero date for at once.
+    """
 
     type = instant()
     inherit_cache = True
 
 
-@compiles(Finite)
-def _finite(element: Finite, compiler: SQLCompiler, **options: Any) -> str:
+@compiles(Clamped)
+def _clamped(element: Clamped, compiler: SQLCompiler, **options: Any) -> str:
     time = compiler.process(element.clauses, **options)
-    return f"least({time}, '9999-01-01Z')" if compiler.dialect.name == "postgresql" else time
+    zone = "Z" if compiler.dialect.name == "postgresql" else ""
+    earliest, latest = (f"'{at.date().isoformat()} 00:00:00.000000{zone}'" for at in (EARLIEST, LATEST))
+    too_early, too_late = f"{time} < {earliest}", f"{time} > {latest}"
+    if compiler.dialect.name == "sqlite":  # What is no time at all must not pass for one.
+        too_early, too_late = f"{time} BETWEEN '0000-' AND {earliest}", f"{time} BETWEEN {latest} AND '9999-13'"
+    elif compiler.dialect.name in MYSQL:
+        too_early += f" OR month({time}) = 0 OR dayofmonth({time}) = 0"
+        earliest, latest = f"TIMESTAMP {earliest}", f"TIMESTAMP {latest}"
+    return f"CASE WHEN {too_early} THEN {earliest} WHEN {too_late} THEN {latest} ELSE {time} END"
+
+
+class AsStored(UserDefinedType[Any]):
+    """A column's values as the driver gives and takes them, past the conversions of the column's own type."""
+
+    cache_ok = True
+
+    def result_processor(self, dialect: Dialect, coltype: object) -> Callable[[Any], Any]:
+        return lambda value: bytes(value) if isinstance(value, memoryview | bytearray) else value
+
+
+def is_plain(type_: TypeEngine[Any]) -> bool:
+    """Whether this is one of SQLAlchemy's own types for integers, text or native UUIDs, on every database."""
+    variants = [type_, *type_._variant_mapping.values()]  # SQLAlchemy has no public way to ask for them.
+    if not all(type(each).__module__.startswith("sqlalchemy.") and not isinstance(each, Enum) for each in variants):
+        return False
+    alike = any(all(isinstance(each, family) for each in variants) for family in (Integer, String, Uuid))
+    return alike and getattr(type_, "native_uuid", True)

@@ -1,6 +1,7 @@
 """What jobs raise to steer their row, and what Deadpool raises to them."""
 
 from datetime import timedelta
+from operator import attrgetter
 
 LONGEST_WAIT = timedelta(days=36_500)
 
@@ -25,6 +26,30 @@ class GiveUp(Exception):
     def __init__(self, reason: str = "") -> None:
         super().__init__(reason)
         self.reason = reason
+
+
+def leaves_of(error: BaseException) -> list[BaseException]:
+    """The errors in an exception group, however deeply it is nested, or else just this one."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for each in error.exceptions for leaf in leaves_of(each)]
+    return [error]
+
+
+def signal_in(error: BaseException) -> Snooze | GiveUp | None:
+    """The Snooze or GiveUp that an error comes to, if it holds nothing else. A GiveUp wins, then the longest wait."""
+    leaves = leaves_of(error)
+    snoozes, give_ups = ([each for each in leaves if isinstance(each, kind)] for kind in (Snooze, GiveUp))
+    if len(snoozes) + len(give_ups) < len(leaves):
+        return None
+    return give_ups[0] if give_ups else max(snoozes, key=attrgetter("wait"))
+
+
+def causes_of(error: BaseException) -> list[BaseException]:
+    """The error, those in it if it is a group, and those that they were raised from."""
+    found = leaves_of(error)
+    for each in found:
+        found += [cause for cause in leaves_of(each.__cause__ or each) if not any(cause is known for known in found)]
+    return found
 
 
 class JobTimeout(Exception):

@@ -2,7 +2,7 @@
 
 import difflib
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 from sqlalchemy import BigInteger, Column, Index, Integer, String, Table, event, text
 from sqlalchemy.orm import Mapped, Mapper, mapped_column
@@ -100,6 +100,16 @@ for _each in job_columns():
     setattr(
         Intent, _each.name, mapped_column(_each.type, nullable=_each.nullable, server_default=_default, sort_order=1)
     )
+
+
+def key_column(mapper: Mapper[Any]) -> Column[Any]:
+    """The column that identifies a row. A partitioned table's primary key has others beside the mapper's."""
+    own = list(mapper.local_table.primary_key)
+    if len(own) == 1:
+        return cast(Column[Any], own[0])
+    # Under joined inheritance the mapper's key is the parent table's, and the same attribute maps ours.
+    columns = mapper.get_property_by_column(mapper.primary_key[0]).columns
+    return next(each for each in columns if isinstance(each, Column) and each.table is mapper.local_table)
 
 
 def tenant_column(mapper: Mapper[Any]) -> Column[Any] | None:

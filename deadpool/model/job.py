@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Awaitable, Sequence
 from datetime import timedelta
+from types import MemberDescriptorType
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from sqlalchemy import ColumnElement, SQLColumnExpression, true
@@ -25,15 +26,15 @@ class _ClassName:
 
 
 class _Replaceable(property):
-    """A policy property that gives way to the value that `using` put on a copy."""
+    """A policy that is a property or a like descriptor, and that gives way to the value that `using` put on a copy."""
 
-    def __init__(self, policy: str, original: property) -> None:
-        super().__init__(original.fget, original.fset, original.fdel)
-        self.policy = policy
+    def __init__(self, policy: str, original: Any) -> None:
+        super().__init__(original.__get__, getattr(original, "__set__", None), getattr(original, "__delete__", None))
+        self.policy, self.original = policy, original
 
     def __get__(self, job: Any, cls: type | None = None) -> Any:
         replaced = getattr(job, "_replaced", {})
-        return replaced[self.policy] if self.policy in replaced else super().__get__(job, cls)
+        return replaced[self.policy] if self.policy in replaced else self.original.__get__(job, cls)
 
 
 class BaseJob:
@@ -62,14 +63,20 @@ class BaseJob:
             return
         checks.check_class(cls, _kind(cls))
         for policy in checks.policies_of(_kind(cls)):
-            if type(declared := inspect.getattr_static(cls, policy)) is property:
+            declared = inspect.getattr_static(cls, policy)
+            if inspect.isdatadescriptor(declared) and not isinstance(declared, _Replaceable | MemberDescriptorType):
                 setattr(cls, policy, _Replaceable(policy, declared))
 
     def using(self, **policy: Any) -> Self:
         """A copy with some policy replaced, such as `job.using(name="rates-eu", repeat=...)`."""
         checks.check_replacements(self.name, _kind(type(self)), policy)
-        twin = copy.copy(self)
-        vars(twin).update(policy, _replaced=getattr(self, "_replaced", {}) | policy)
+        twin, replaced = copy.copy(self), getattr(self, "_replaced", {}) | policy
+        # A class that copies only its own fields, as a frozen slots dataclass does, has lost the earlier replacements.
+        values = policy if hasattr(twin, "_replaced") else replaced
+        vars(twin).update(values, _replaced=replaced)
+        for name, value in values.items():
+            if isinstance(slot := inspect.getattr_static(type(twin), name), MemberDescriptorType):
+                slot.__set__(twin, value)
         return twin
 
     def _ask_failure_policy(self, run: Run, error: BaseException) -> timedelta | None:

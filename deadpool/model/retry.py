@@ -2,15 +2,24 @@
 
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
-from tenacity import RetryCallState, Retrying
+from tenacity import (
+    RetryCallState,
+    Retrying,
+    retry_if_not_exception_message,
+    retry_if_not_exception_type,
+    retry_unless_exception_type,
+)
 
-from deadpool.model.errors import LONGEST_WAIT
+from deadpool.model.errors import LONGEST_WAIT, Snooze, leaves_of
 from deadpool.model.policies import is_count, is_span, require
 
 Errors = type[BaseException] | tuple[type[BaseException], ...]
+# These would accept any group, whatever it holds.
+_EXCLUDING = (retry_if_not_exception_type, retry_unless_exception_type, retry_if_not_exception_message)
 
 
 @dataclass(frozen=True)
@@ -39,23 +48,43 @@ class Retry:
         require(stops, "Retry's stop", self.stop, "a tenacity stop, such as stop_after_delay(3600)")
 
     def _next_wait(self, error: BaseException, failures: int, elapsed: timedelta) -> timedelta | None:
-        state = RetryCallState(Retrying(), None, (), {})
-        state.attempt_number = failures
-        # set_exception stamps the outcome with this process's clock, so the times are set after it.
-        state.set_exception((type(error), error, error.__traceback__))
-        state.start_time, state.outcome_timestamp = 0.0, elapsed.total_seconds()
-        worth_it = isinstance(error, self.on) if isinstance(self.on, type | tuple) else self.on(state)
-        if not worth_it or (self.max_attempts is not None and failures >= self.max_attempts):
+        retried = self._worth_retrying(error, failures, elapsed)
+        if retried is None or (self.max_attempts is not None and failures >= self.max_attempts):
             return None
+        state = _state(retried, failures, elapsed)
         # stop_before_delay reads the coming wait, so it is worked out first.
         state.upcoming_sleep = min(max(self._seconds(state), 0.0), LONGEST_WAIT.total_seconds())
         return None if self.stop and self.stop(state) else timedelta(seconds=state.upcoming_sleep)
+
+    def _worth_retrying(self, error: BaseException, failures: int, elapsed: timedelta) -> BaseException | None:
+        """The error that `on` accepts. Of a group that it does not accept as such, it must accept every error."""
+
+        def accepts(each: BaseException) -> bool:
+            if isinstance(self.on, type | tuple):
+                return isinstance(each, self.on)
+            return self.on(_state(each, failures, elapsed))
+
+        if isinstance(error, BaseExceptionGroup) and not isinstance(self.on, _EXCLUDING):
+            with suppress(AttributeError):  # A predicate that was written for the errors inside.
+                if accepts(error):
+                    return error
+        errors = [each for each in leaves_of(error) if not isinstance(each, Snooze)]
+        return errors[0] if errors and all(map(accepts, errors)) else None
 
     def _seconds(self, state: RetryCallState) -> float:
         if self.wait is None:
             return min(2.0 ** min(state.attempt_number - 1, 12), 3600.0) * random.uniform(0.75, 1.0)
         wait = self.wait if isinstance(self.wait, timedelta) else self.wait(state)
         return wait.total_seconds() if isinstance(wait, timedelta) else wait
+
+
+def _state(error: BaseException, failures: int, elapsed: timedelta) -> RetryCallState:
+    state = RetryCallState(Retrying(), None, (), {})
+    state.attempt_number = failures
+    # set_exception stamps the outcome with this process's clock, so the times are set after it.
+    state.set_exception((type(error), error, error.__traceback__))
+    state.start_time, state.outcome_timestamp = 0.0, elapsed.total_seconds()
+    return state
 
 
 def _is_strategy(value: object) -> bool:

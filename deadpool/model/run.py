@@ -1,6 +1,7 @@
 """What a job is handed: the run, and for `perform_batch`, the batch."""
 
-from collections.abc import Iterator, Sequence
+import asyncio
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Generic, Protocol, TypeVar
@@ -22,6 +23,13 @@ class Host(Protocol):
     def now(self) -> datetime: ...
     def sleep(self, seconds: float) -> None: ...
     def checkpoint(self, run: "Run", state: object) -> Any: ...
+
+
+class Finished:
+    """What `checkpoint` returns to async code when it has already committed. It can be awaited, and need not be."""
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return asyncio.sleep(0).__await__()
 
 
 def idempotency_key(job: str, id: object, scheduled_for: datetime) -> str:

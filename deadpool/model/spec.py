@@ -43,6 +43,7 @@ class Spec:
         self.skips_overlap = bool(self.concurrency and not self.concurrency.wait)
         # A new row of such a job must be given its first instant before it can be claimed.
         self.places_rows = bool(self.model and (self.delay or self.repeat or "recurrence" in self.hooks))
+        self.warnings = checks.disguised_hooks(job, kind)
         if problem := self._contradiction():
             raise PolicyError(f"{self.name} {problem}")
 
@@ -67,10 +68,16 @@ class Spec:
         own = self.rate or "quota" in self.hooks or (self.concurrency and not shared)
         return [*([f"job:{self.name}"] if own else []), *([f"key:{shared}"] if shared else [])]
 
+    @classmethod
+    def unpickled(cls, pickled: bytes) -> "Spec":
+        job, replaced = pickle.loads(pickled)
+        return cls(job.using(**replaced) if replaced and not hasattr(job, "_replaced") else job)
+
     def pickled(self) -> bytes:
         """The job as a child process receives it."""
         try:
-            return pickle.dumps(self.job)
+            # A class that pickles only its own fields would lose what `using` has replaced.
+            return pickle.dumps((self.job, getattr(self.job, "_replaced", {})))
         except Exception as error:
             raise PolicyError(
                 f'{self.name} has isolation = "process" but cannot be pickled ({error}); '

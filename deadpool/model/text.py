@@ -1,5 +1,6 @@
 """Users' values as text that every database stores."""
 
+import itertools
 import json
 import traceback
 from typing import Any
@@ -20,12 +21,33 @@ def to_json(value: object, what: str) -> str | None:
     if value is None:
         return None
     try:
-        size = len(json.dumps(value, allow_nan=False, ensure_ascii=False).encode(errors="surrogatepass"))
+        if (size := _least_size(value, {})) <= LARGEST_JSON:
+            size = len(json.dumps(value, allow_nan=False, ensure_ascii=False).encode(errors="surrogatepass"))
     except (TypeError, ValueError, RecursionError) as error:
         raise NotJson(f"{what} is not JSON ({error}); use dicts, lists, strings, numbers and booleans") from None
     if size > LARGEST_JSON:
-        raise Refused(f"{what} is {size:,} bytes of JSON, over the limit of 1 MiB; store it elsewhere and pass its id")
+        raise Refused(
+            f"{what} is at least {size:,} bytes of JSON, over the limit of 1 MiB; store it elsewhere and pass its id"
+        )
     return json.dumps(value)
+
+
+def _least_size(value: object, known: dict[int, int]) -> int:
+    """A lower bound on the size as JSON, quick to find even if shared parts would make that gigabytes."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, int):
+        return 1 + value.bit_length() // 4
+    if not isinstance(value, dict | list | tuple):
+        return 1
+    if id(value) not in known:
+        size = 1 + len(value)
+        for part in itertools.chain(value, value.values()) if isinstance(value, dict) else value:
+            if size > LARGEST_JSON:
+                break
+            size += _least_size(part, known)
+        known[id(value)] = size
+    return known[id(value)]
 
 
 def from_json(text: str | None) -> Any:

@@ -26,7 +26,8 @@ def read(
     common = {"dp_now": now, "dp_job": spec.name}
     # What the job's own SQL says may change from one claim to the next.
     custom = spec if spec.hooks & {"eligible", "order"} else None
-    together = [want for want in shares if want.tenant is not None] if link.dialect.arrays and len(shares) > 1 else []
+    in_one_array = link.dialect.arrays and len(shares) > 1 and queue.tenant is queue.tenant_column
+    together = [want for want in shares if want.tenant is not None] if in_one_array else []
     if together:
         lists = {"dp_tenants": [want.tenant for want in together], "dp_shares": [shares[want] for want in together]}
         for row in link.execute(_built(_of_many, queue, custom, recovered), common | lists).all():
@@ -88,7 +89,7 @@ def _due(queue: Queue, custom: Spec | None, recovered: bool, tenant: ColumnEleme
         conditions.append(custom.job.eligible())
     if not recovered:
         conditions.append(c.job_recoveries == 0)
-    order += [c.job_due_at, queue.key] if queue.dialect.indexes_end_in_key else [c.job_due_at]
+    order += [c.job_due_at, *queue.table.primary_key] if queue.dialect.indexes_end_in_key else [c.job_due_at]
     return select(*queue.claim_columns).where(*conditions).order_by(*order)
 
 

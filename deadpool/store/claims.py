@@ -8,6 +8,7 @@ from datetime import datetime
 
 from sqlalchemy import Integer, Update, any_, bindparam, exists, func, select
 
+from deadpool.model.columns import Clamped, is_plain
 from deadpool.model.intent import RUNNING, SKIPPED
 from deadpool.model.policies import MOST_AT_ONCE
 from deadpool.store import candidates, dealing
@@ -15,6 +16,7 @@ from deadpool.store.database import Database, reads, writes
 from deadpool.store.limits import Limits
 from deadpool.store.link import Link, Query, Record
 from deadpool.store.locking import lock_first, skipping_locked
+from deadpool.store.lookup import refuse_shared_keys
 from deadpool.store.outcomes import Outcome
 from deadpool.store.queue import Claim, Queue, guard_parameters
 from deadpool.store.wants import Haul, Request, Want
@@ -30,8 +32,11 @@ def claim(database: Database, request: Request) -> Haul:
     """Take what the limits allow, and note on each want how it fared."""
     spec = request.wants[0].spec
     plain = not (spec.limited or spec.places_rows or spec.hooks & {"eligible", "order"})
-    at_once = plain and database.dialect.arrays and request.queue.tenant is None
-    return (at_once and _in_one_statement(database, request)) or _in_steps(database, request)
+    queue = request.queue
+    # One statement cannot be rolled back, so there it must be certain that a key names one row.
+    unique = queue.table not in database.unenforced_keys
+    at_once = plain and unique and database.dialect.arrays and queue.tenant is None and is_plain(queue.key.type)
+    return (at_once and _in_one_statement(database, request)) or _in_steps(database, request, unique)
 
 
 @reads
@@ -47,13 +52,15 @@ def _in_one_statement(link: Link, request: Request) -> Haul | None:
 
 
 @writes
-def _in_steps(link: Link, request: Request) -> Haul:
+def _in_steps(link: Link, request: Request, keys_are_unique: bool) -> Haul:
     haul, queue = Haul(), request.queue
     limits = Limits(link, queue, request.wants)
     shares = dealing.deal(request, limits)
     found = candidates.read(link, queue, shares, limits.now, recovered=request.recovered) if shares else {}
     offers = {want: _offers(request, want, rows, limits.now, haul) for want, rows in found.items()}
     haul.calls = dealing.choose(request, limits, offers)
+    if haul.calls and not keys_are_unique:
+        refuse_shared_keys(link, queue, [claim.key for call in haul.calls for claim in call])
     _take(link, request, haul.calls, limits.now)
     exhausted = {want for want, share in shares.items() if limits.taken[want] == len(found[want]) < share}
     dealing.note_results(request, limits, shares, exhausted)
@@ -121,7 +128,11 @@ def _taking(queue: Queue) -> Update:
     statement = (
         queue.change()
         .values(job_state=RUNNING, job_attempts=c.job_attempts + 1, job_finished_at=None)
-        .values(job_scheduled_for=func.coalesce(c.job_scheduled_for, c.job_due_at))
+        # Clamped in the table too, or the ORM could not load the row.
+        .values(
+            job_due_at=Clamped(c.job_due_at),
+            job_scheduled_for=Clamped(func.coalesce(c.job_scheduled_for, c.job_due_at)),
+        )
     )
     if queue.model:
         return statement

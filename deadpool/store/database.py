@@ -1,6 +1,8 @@
 """Transactions on coordination's own connections."""
 
 import functools
+import logging
+import math
 import os
 import random
 import threading
@@ -8,25 +10,25 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from sqlalchemy import (
-    URL,
-    Connection,
-    Engine,
-    event,
-)
-from sqlalchemy.exc import DBAPIError, DisconnectionError, PendingRollbackError
-from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+from sqlalchemy import URL, Connection, Engine, Table, event
+from sqlalchemy.exc import DataError, DBAPIError, DisconnectionError, PendingRollbackError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
+from sqlalchemy.ext.asyncio import AsyncEngine
 
 from deadpool.model.errors import SetupError
+from deadpool.model.text import headline
+from deadpool.store import drivers
 from deadpool.store.clock import Clock
 from deadpool.store.dialects import DIALECTS
 from deadpool.store.engines import coordination_engine, open_engine, read_url
 from deadpool.store.link import Link
+from deadpool.store.recipes import EngineRecipe
 
+log = logging.getLogger("deadpool")
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -35,13 +37,13 @@ T = TypeVar("T")
 class Address:
     """What a child process needs to open the same database."""
 
-    url: URL
-    async_url: URL | None
+    engine: EngineRecipe
+    async_engine: EngineRecipe | None
     patience: float
 
     def open(self) -> "Database":
-        async_engine = self.async_url and create_async_engine(self.async_url)
-        return Database(self.url, patience=self.patience, async_engine=async_engine or None)
+        async_engine = AsyncEngine(self.async_engine.build()) if self.async_engine else None
+        return Database(self.engine.build(), patience=self.patience, async_engine=async_engine, owns_engine=True)
 
 
 class Database:
@@ -54,17 +56,16 @@ class Database:
         patience: float,
         threads: int = 1,
         async_engine: AsyncEngine | None = None,
-        clock: Clock | None = None,
+        owns_engine: bool = False,
     ) -> None:
         self.url = read_url(database)
         self.dialect = DIALECTS[self.url.get_backend_name()]
-        self.clock = clock or Clock()
+        self.clock = Clock()
         self.patience = patience
-        self.owns_engine = not isinstance(database, Engine)
+        self.owns_engine = owns_engine or not isinstance(database, Engine)
         self.application = database if isinstance(database, Engine) else open_engine(self.url, self.dialect, threads)
         self.coordination = coordination_engine(self.application, self.dialect, patience)
         if self.owns_engine and not self.dialect.one_writer:
-            # After the line above, so that coordination, which can afford to try again, does not inherit it.
             event.listen(self.application, "checkout", self._ping)
         if not isinstance(async_engine, AsyncEngine | None):
             raise SetupError(f"async_engine is of type {type(async_engine).__name__}; use create_async_engine(...)")
@@ -72,7 +73,11 @@ class Database:
         self.sessions = self.dialect.for_sessions(self.application)
         self.async_sessions = self.dialect.for_sessions(async_engine.sync_engine) if async_engine else None
         self.unused_sessions: dict[object, list[Any]] = defaultdict(list)
-        self._waiting: dict[Any, float] = {}
+        self.unenforced_keys: set[Table] = set()
+        """The intent tables in which no constraint keeps two rows from having one key."""
+        self.outage_at = -math.inf
+        """When, on the monotonic clock, this process last found the database unusable."""
+        self._waiting: dict[Callable[[], None], float] = {}
         self._writer = threading.Lock()
         _OPEN.add(self)
 
@@ -92,7 +97,16 @@ class Database:
         return self.url.set(query={}).render_as_string(hide_password=True)
 
     def address(self) -> Address:
-        return Address(self.url, self.async_engine.url if self.async_engine else None, self.patience)
+        engine = EngineRecipe(self.url) if self.owns_engine else EngineRecipe.of(self.application)
+        async_engine = EngineRecipe.of(self.async_engine.sync_engine) if self.async_engine else None
+        return Address(engine, async_engine, self.patience)
+
+    def driver_warnings(self) -> list[str]:
+        engines = [self.application, *([self.async_engine.sync_engine] if self.async_engine else [])]
+        return [warning for engine in engines for warning in drivers.warn_if_untested(engine)]
+
+    def note_outage(self) -> None:
+        self.outage_at = self.clock.monotonic()
 
     def is_contention(self, error: BaseException) -> bool:
         return isinstance(error, DBAPIError) and self.dialect.is_contention(error)
@@ -110,27 +124,43 @@ class Database:
     def is_read_only(self, error: BaseException) -> bool:
         return isinstance(error, DBAPIError) and self.dialect.is_read_only(error)
 
+    def is_exhausted(self, error: BaseException) -> bool:
+        return isinstance(error, DBAPIError) and self.dialect.is_exhausted(error)
+
+    def is_unreachable(self, error: BaseException) -> bool:
+        """Whether no connection could be made, or none could commit."""
+        return isinstance(error, DBAPIError) and error.statement is None and self.is_outage(error)
+
     def is_outage(self, error: BaseException) -> bool:
-        """Whether the database could not be reached, went away, or has turned read-only."""
-        if not isinstance(error, DBAPIError) or self.dialect.is_contention(error):
+        """Whether the database could not be reached, went away, has turned read-only or has run out of room."""
+        if not isinstance(error, DBAPIError):
+            return isinstance(error, PoolTimeout)
+        # Like a failure to connect, these may name no statement: they come from a commit, or from reading a value.
+        if self.dialect.is_contention(error) or self.dialect.is_refusal(error) or isinstance(error, DataError):
             return False
-        return error.connection_invalidated or error.statement is None or self.dialect.is_read_only(error)
+        unreachable = error.connection_invalidated or error.statement is None
+        return unreachable or self.dialect.is_read_only(error) or self.dialect.is_exhausted(error)
+
+    def breaker(self, connection: Connection) -> Callable[[], None]:
+        """A function with which any thread can cut this connection. It logs a failure, and never raises or blocks."""
+        if "deadpool.breaker" not in connection.info:
+            connection.info["deadpool.breaker"] = functools.partial(_cut, self.dialect.breaker(connection))
+        return connection.info["deadpool.breaker"]  # type: ignore[no-any-return]
 
     @contextmanager
-    def watched(self, raw: Any) -> Iterator[None]:
-        """Let `sever_stuck` end this use of a driver's connection if the server stops answering."""
-        self._waiting[raw] = time.monotonic()
+    def watched(self, cut: Callable[[], None]) -> Iterator[None]:
+        """Let `sever_stuck` end this use of a connection if the server stops answering."""
+        self._waiting[cut] = time.monotonic()
         try:
             yield
         finally:
-            self._waiting.pop(raw, None)
+            self._waiting.pop(cut, None)
 
     def sever_stuck(self) -> None:
         """Cut links that have hung, so that their threads raise and reconnect. Never blocks."""
-        for raw, since in [] if self.dialect.one_writer else list(self._waiting.items()):
-            if time.monotonic() - since > self.patience and self._waiting.pop(raw, None) is not None:
-                with suppress(Exception):
-                    self.dialect.sever(raw)
+        for cut, since in [] if self.dialect.one_writer else list(self._waiting.items()):
+            if time.monotonic() - since > self.patience and self._waiting.pop(cut, None) is not None:
+                cut()
 
     def close(self) -> None:
         """Close idle connections. The next use opens new ones."""
@@ -138,10 +168,13 @@ class Database:
         if self.owns_engine:
             self.application.dispose()
 
-    def _ping(self, raw: Any, *_: object) -> None:
+    def _ping(self, raw: Any, record: Any, proxy: object) -> None:
         # In place of pool_pre_ping, which would wait for ever on a link that hangs.
+        if not record.info.get("deadpool.used"):
+            record.info["deadpool.used"] = True
+            return
         try:
-            with self.watched(raw):
+            with self.watched(functools.partial(_cut, drivers.socket_closer(self.application.driver, raw))):
                 self.application.dialect.do_ping(raw)
         except Exception as error:
             raise DisconnectionError from error
@@ -154,16 +187,21 @@ class Database:
                 with (
                     self._turn(begin),
                     self.coordination.connect() as connection,
-                    self.watched(connection.connection.driver_connection),
+                    self.watched(self.breaker(connection)),
                 ):
                     if begin is None:
                         return work(self.link(connection))
-                    connection.exec_driver_sql(begin)
-                    result = work(self.link(connection))
-                    committing = True
-                    connection.commit()
+                    with self._rolled_back_on_error(connection):
+                        connection.exec_driver_sql(begin)
+                        result = work(self.link(connection))
+                        committing = True
+                        self.dialect.commit(connection)
                     return result
             except DBAPIError as error:
+                if cause := self.dialect.misconfiguration(error):
+                    raise SetupError(cause) from error
+                if self.is_outage(error):
+                    self.note_outage()
                 # A connection that died in the pool is worth one more try. A commit that got no reply may have landed.
                 if error.connection_invalidated and may_reconnect and not committing:
                     may_reconnect = False
@@ -176,6 +214,17 @@ class Database:
                     raise
 
     @contextmanager
+    def _rolled_back_on_error(self, connection: Connection) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            try:
+                self.dialect.roll_back(connection)
+            except Exception:
+                connection.invalidate()
+            raise
+
+    @contextmanager
     def _turn(self, begin: str | None) -> Iterator[None]:
         # Threads that queue here start the moment the writer ends; SQLite itself would have them sleep and poll.
         queued = bool(begin) and self.dialect.one_writer and self._writer.acquire(timeout=0.05)
@@ -184,6 +233,13 @@ class Database:
         finally:
             if queued:
                 self._writer.release()
+
+
+def _cut(breaker: Callable[[], None]) -> None:
+    try:
+        breaker()
+    except Exception as error:
+        log.error("a database connection could not be cut, and may keep its locks: %s", headline(error))
 
 
 def reads(work: Callable[Concatenate[Link, P], T]) -> Callable[Concatenate[Database, P], T]:

@@ -1,9 +1,8 @@
 """Everything in which the databases differ."""
 
 import math
-import os
-import socket
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,11 +22,18 @@ from sqlalchemy import (
     bindparam,
     cast,
     event,
+    func,
     select,
+    text,
 )
 from sqlalchemy.dialects import mysql, postgresql, sqlite
-from sqlalchemy.exc import DBAPIError, IntegrityError
+from sqlalchemy.exc import DBAPIError, IntegrityError, OperationalError
 from sqlalchemy.sql import Executable
+
+from deadpool.model.columns import AsStored, is_plain
+from deadpool.store import drivers
+
+Undo = Callable[[], None]
 
 
 class _IntegerList(TypeDecorator[list[int]]):
@@ -46,7 +52,9 @@ class Dialect:
     default_driver: str
     extra: str | None = None
     connect_args: dict[str, Any]
-    isolation = "READ COMMITTED"
+    connect_timeout_drivers: tuple[str, ...] = ()
+    location: str
+    """A query for which data a connection leads to."""
     arrays = False
     """Whether a list can be one parameter, and a subquery can run once for each of its items."""
     indexes_end_in_key = False
@@ -61,6 +69,13 @@ class Dialect:
 
     def begin(self, patience: float) -> str:
         raise NotImplementedError
+
+    def commit(self, connection: Connection) -> None:
+        """Commit the transaction that `begin` started on a connection in autocommit."""
+        connection.commit()
+
+    def roll_back(self, connection: Connection) -> None:
+        connection.rollback()
 
     def limit_idling(self, patience: float) -> str | None:
         """A statement that has the server end this transaction if we freeze, and leaves nothing behind."""
@@ -77,6 +92,21 @@ class Dialect:
     def is_read_only(self, error: DBAPIError) -> bool:
         return False
 
+    def is_exhausted(self, error: DBAPIError) -> bool:
+        """Whether the server has run out of something, such as disk space, or its storage has failed."""
+        raise NotImplementedError
+
+    def misconfiguration(self, error: DBAPIError) -> str | None:
+        """The cause and the fix, if the error means that one of the server's settings rules Deadpool out."""
+        return None
+
+    def server_warnings(self, connection: Connection) -> list[str]:
+        return []
+
+    def row_security(self, connection: Connection, table: Table) -> tuple[bool, bool]:
+        """Whether policies may hide rows of the table from this connection, and whether it has any rows."""
+        return False, False
+
     def is_refusal(self, error: DBAPIError) -> bool:
         """Whether a constraint or a trigger has refused the write."""
         return isinstance(error, IntegrityError)
@@ -86,14 +116,26 @@ class Dialect:
         return False
 
     def for_sessions(self, engine: Engine) -> Engine:
-        """A view of the application's engine on which transactions are real, whatever its own settings."""
-        return engine.execution_options(isolation_level=self.isolation)
+        """The application's engine, as jobs' sessions use it."""
+        return engine
 
-    def sever(self, raw: Any) -> None:
-        """From another thread, end this connection's transaction and wake whoever waits on it."""
-        descriptor = raw.fileno() if hasattr(raw, "fileno") else raw._sock.fileno()
-        with socket.socket(fileno=os.dup(descriptor)) as twin:
-            twin.shutdown(socket.SHUT_RDWR)
+    def make_transactional(self, connection: Connection) -> Undo:
+        """Give one of the application's connections real, READ COMMITTED transactions, whatever its own settings."""
+        sqlalchemy, pooled = connection.dialect, connection.connection
+        raw: Any = pooled.dbapi_connection
+        was_autocommit = drivers.is_autocommit(pooled.driver_connection)
+        sqlalchemy.set_isolation_level(raw, "READ COMMITTED")
+
+        def undo() -> None:
+            sqlalchemy.reset_isolation_level(raw)
+            if was_autocommit:
+                sqlalchemy.set_isolation_level(raw, "AUTOCOMMIT")
+
+        return undo
+
+    def breaker(self, connection: Connection) -> Callable[[], None]:
+        """A function with which another thread can end this connection's transaction and wake whoever waits on it."""
+        return drivers.socket_closer(connection.dialect.driver, connection.connection.driver_connection)
 
     @contextmanager
     def schema_lock(self, connection: Connection) -> Iterator[None]:
@@ -107,8 +149,9 @@ class Dialect:
 
     def among_keys(self, key: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
         """`among`, for a list that may be long and is to be looked up by index."""
-        if not self.arrays:
-            return self.among(key, parameter)
+        # In an array, the values of a type that converts them are not always sent as they are one by one.
+        if not (self.arrays and is_plain(key.type)):
+            return key.in_(bindparam(parameter, expanding=True, type_=key.type))
         keys: ColumnElement[Any] = bindparam(parameter, type_=ARRAY(key.type))
         if isinstance(key.type, Integer):
             keys = cast(cast(bindparam(parameter, type_=_IntegerList), Text), ARRAY(BigInteger))
@@ -127,13 +170,36 @@ class Dialect:
         return statement.on_conflict_do_nothing()
 
 
+_ROW_SECURITY = text("""
+    WITH intents AS (SELECT to_regclass(:name) AS id),
+    policies AS (
+        SELECT polpermissive AS permissive, polcmd = '*' AND pg_get_expr(polqual, polrelid) = 'true' AS admits_all
+        FROM pg_policy, intents
+        WHERE polrelid = id AND EXISTS (
+            SELECT FROM unnest(polroles) AS role WHERE CASE role WHEN 0 THEN true ELSE pg_has_role(role, 'USAGE') END
+        )
+    )
+    SELECT
+        row_security_active(id) AND NOT (
+            EXISTS (SELECT FROM policies WHERE permissive AND admits_all)
+            AND NOT EXISTS (SELECT FROM policies WHERE NOT permissive)
+        ),
+        pg_stat_get_live_tuples(id) > 0
+            OR EXISTS (SELECT FROM pg_partition_tree(id) WHERE pg_stat_get_live_tuples(relid) > 0)
+    FROM intents
+""")
+
+
 class Postgres(Dialect):
     default_driver, extra = "psycopg", "postgres"
     # Prepared statements are session state, which a transaction pooler does not keep.
-    connect_args = {"prepare_threshold": None, "connect_timeout": 10}
+    connect_args = {"prepare_threshold": None}
+    connect_timeout_drivers = ("psycopg", "psycopg2")
+    location = "SELECT current_database()::text, current_user::text, current_schemas(false)::text"
     arrays = notifies = True
 
     def set_up(self, raw: Any, patience: float) -> None:
+        raw.commit()  # What a connect listener has SET would otherwise be undone, or keep autocommit from being set.
         if hasattr(raw, "prepare_threshold"):
             raw.prepare_threshold = None
 
@@ -143,6 +209,17 @@ class Postgres(Dialect):
         return (
             f"BEGIN ISOLATION LEVEL READ COMMITTED; {plans}SET LOCAL lock_timeout = 500; {self.limit_idling(patience)}"
         )
+
+    # In autocommit, psycopg2's commit() and rollback() send nothing.
+    def commit(self, connection: Connection) -> None:
+        connection.exec_driver_sql("COMMIT")
+
+    def roll_back(self, connection: Connection) -> None:
+        connection.exec_driver_sql("ROLLBACK")
+
+    def make_transactional(self, connection: Connection) -> Undo:
+        connection.connection.commit()  # As in set_up.
+        return super().make_transactional(connection)
 
     def limit_idling(self, patience: float) -> str:
         return f"SET LOCAL idle_in_transaction_session_timeout = {round(patience * 1000)}"
@@ -154,13 +231,21 @@ class Postgres(Dialect):
         return self._code(error) == "25006"
 
     def is_refusal(self, error: DBAPIError) -> bool:
-        return super().is_refusal(error) or self._code(error) == "P0001"
+        return self._code(error).startswith(("23", "P0001"))
+
+    def is_exhausted(self, error: DBAPIError) -> bool:
+        return self._code(error).startswith(("530", "531", "532", "533", "57P", "58"))
+
+    def row_security(self, connection: Connection, table: Table) -> tuple[bool, bool]:
+        quote = connection.dialect.identifier_preparer.quote_identifier
+        name = ".".join(map(quote, filter(None, (connection.schema_for_object(table), table.name))))
+        hides, has_rows = connection.execute(_ROW_SECURITY, {"name": name.replace("%%", "%")}).one()
+        return hides, has_rows
 
     def is_aborted(self, error: DBAPIError) -> bool:
         return self._code(error) == "25P02"
 
-    def _code(self, error: DBAPIError) -> str | None:
-        return getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)
+    _code = staticmethod(drivers.sqlstate)
 
     @contextmanager
     def schema_lock(self, connection: Connection) -> Iterator[None]:
@@ -168,9 +253,17 @@ class Postgres(Dialect):
         yield
 
 
+STATEMENT_LOGGING = (
+    "the server has binlog_format = STATEMENT, under which it refuses the READ COMMITTED writes that claims need; "
+    "set binlog_format to ROW or MIXED"
+)
+
+
 class Mysql(Dialect):
     default_driver, extra = "pymysql", "mysql"
-    connect_args = {"connect_timeout": 10, "read_timeout": 10}
+    connect_args = {"read_timeout": 10}
+    connect_timeout_drivers = ("pymysql", "mysqldb")
+    location = "SELECT database(), current_user()"
     indexes_end_in_key = locks_index_entries = True
 
     def set_up(self, raw: Any, patience: float) -> None:
@@ -193,8 +286,20 @@ class Mysql(Dialect):
     def is_refusal(self, error: DBAPIError) -> bool:
         return super().is_refusal(error) or self._code(error) in (1644, 3819, 4025)
 
-    def _code(self, error: DBAPIError) -> object:
-        return next(iter(getattr(error.orig, "args", ())), None)
+    def is_exhausted(self, error: DBAPIError) -> bool:
+        if isinstance(error, OperationalError) and self._code(error) == -1:  # mysql-connector's broken link.
+            return True
+        return self._code(error) in (3, 1021, 1026, 1030, 1037, 1040, 1041, 1047, 1053, 1114, 1203, 1226)
+
+    def misconfiguration(self, error: DBAPIError) -> str | None:
+        return STATEMENT_LOGGING if self._code(error) == 1665 else None
+
+    def server_warnings(self, connection: Connection) -> list[str]:
+        # Only a warning, since the binary log may leave this database out.
+        query = "SELECT @@log_bin AND @@sql_log_bin AND @@binlog_format = 'STATEMENT'"
+        return [STATEMENT_LOGGING] if connection.exec_driver_sql(query).scalar() else []
+
+    _code = staticmethod(drivers.mysql_errno)
 
     @contextmanager
     def schema_lock(self, connection: Connection) -> Iterator[None]:
@@ -207,8 +312,10 @@ class Mysql(Dialect):
             connection.exec_driver_sql(f"SELECT release_lock({name})")
 
     def exactly(self, column: ColumnElement[Any]) -> list[ColumnElement[Any]]:
-        is_text = isinstance(getattr(column.type, "impl", column.type), String)
-        return [column, cast(cast(column, mysql.CHAR(charset="utf8mb4")), LargeBinary)] if is_text else [column]
+        as_bytes = cast(cast(column, mysql.CHAR(charset="utf8mb4")), LargeBinary)
+        if isinstance(column.type, AsStored):
+            return [column, func.coalesce(as_bytes, "")]  # It may be binary, and then its cast to text may be NULL.
+        return [column, as_bytes] if isinstance(getattr(column.type, "impl", column.type), String) else [column]
 
     def upsert(self, table: Table, *, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()) -> Executable:
         statement = mysql.insert(table)
@@ -219,10 +326,12 @@ class Mysql(Dialect):
 class Sqlite(Dialect):
     default_driver = "pysqlite"
     connect_args = {"timeout": 60}
-    isolation = "SERIALIZABLE"
+    location = "SELECT name, file FROM pragma_database_list WHERE name <> 'temp'"
     one_writer = True
 
     def set_up(self, raw: Any, patience: float) -> None:
+        _use_legacy_transactions(raw)
+        raw.commit()
         # SQLite polls ever more slowly for a lock, so many short waits get a fairer share than one long one.
         raw.execute(f"PRAGMA busy_timeout = {min(round(patience * 1000), 50)}")
 
@@ -232,22 +341,64 @@ class Sqlite(Dialect):
     def is_contention(self, error: DBAPIError) -> bool:
         return getattr(error.orig, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
 
+    def is_exhausted(self, error: DBAPIError) -> bool:
+        names = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_NOMEM", "SQLITE_READONLY")
+        return getattr(error.orig, "sqlite_errorname", "").startswith(names)
+
     def for_sessions(self, engine: Engine) -> Engine:
-        view = super().for_sessions(engine)
-        event.listen(view, "before_cursor_execute", _begin_before_writing)
+        view = engine.execution_options()
+        event.listen(view, "before_cursor_execute", _begin_before_writing, retval=True)
         return view
 
-    def sever(self, raw: Any) -> None:
-        raw.interrupt()
-        raw.rollback()
+    def make_transactional(self, connection: Connection) -> Undo:
+        raw: Any = connection.connection.dbapi_connection
+        restore_mode = _use_legacy_transactions(drivers.sqlite3_connection(connection.connection.driver_connection))
+        level, raw.isolation_level = raw.isolation_level, ""
+
+        def undo() -> None:
+            raw.isolation_level = level
+            restore_mode()
+
+        return undo
+
+    def breaker(self, connection: Connection) -> Callable[[], None]:
+        native = drivers.sqlite3_connection(connection.connection.driver_connection)
+
+        def interrupt() -> None:
+            native.interrupt()
+            native.rollback()
+
+        return interrupt
 
 
-def _begin_before_writing(connection: Connection, cursor: object, statement: str, *_: object) -> None:
+_LEGACY = -1  # sqlite3.LEGACY_TRANSACTION_CONTROL, from Python 3.12.
+_DEFERRED_BEGIN = re.compile(r"\s*BEGIN(\s+DEFERRED)?(\s+TRANSACTION)?\s*;?\s*", re.IGNORECASE)
+
+
+def _use_legacy_transactions(native: Any) -> Undo:
+    """With autocommit=False sqlite3 is always in a transaction, and with True its commit() does nothing."""
+    mode = getattr(native, "autocommit", _LEGACY)
+    if mode == _LEGACY:
+        return lambda: None
+    native.autocommit = True  # Ends the open transaction.
+    native.autocommit = _LEGACY
+    return lambda: setattr(native, "autocommit", mode)
+
+
+def _begin_before_writing(
+    connection: Connection, cursor: object, statement: str, parameters: object, context: Any, many: bool
+) -> tuple[str, object]:
+    """Begin a session's transaction at its first write or locking read, and with the write lock."""
+    # A listener's own BEGIN would fix a snapshot, and the first write would fail if anyone had written since.
+    if _DEFERRED_BEGIN.fullmatch(statement):
+        return "SELECT 1", parameters
     # sqlite3 begins only for INSERT, UPDATE and DELETE; a SAVEPOINT or a WITH would commit by itself.
-    if statement.lstrip()[:6].upper() not in ("SELECT", "PRAGMA") and not statement.startswith("BEGIN"):
-        pooled = connection.connection
-        if not pooled.driver_connection.in_transaction:  # type: ignore[union-attr]
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
+    writes = not statement.lstrip()[:6].upper().startswith(("SELECT", "PRAGMA", "BEGIN"))
+    # SQLite's SQL has no FOR UPDATE, so only this private name of SQLAlchemy's shows that a lock was asked for.
+    locks = getattr(getattr(context.compiled, "statement", None), "_for_update_arg", None) is not None
+    if (writes or locks) and not connection.connection.driver_connection.in_transaction:  # type: ignore[union-attr]
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+    return statement, parameters
 
 
 def _changes(table: Table, new: Any, replace: tuple[str, ...], add: tuple[str, ...]) -> dict[str, Any]:

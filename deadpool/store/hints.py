@@ -13,6 +13,7 @@ from sqlalchemy.orm import Mapper, Session, object_session
 
 from deadpool.model.intent import Intent
 from deadpool.model.spec import Spec
+from deadpool.store import drivers
 from deadpool.store.database import Database
 from deadpool.store.queue import queue_of
 
@@ -49,20 +50,20 @@ def announce_after_commit(session: Session, connection: Connection, topic: int) 
 
 def listen(database: Database, listener: Listener, stopped: threading.Event, connected: Callable[[], None]) -> None:
     """Pass other processes' hints on until `stopped` is set or the connection breaks."""
-    if database.url.get_driver_name() != "psycopg":
+    if not drivers.can_listen(driver := database.application.driver):
         return
     with database.coordination.connect() as connection:
         raw: Any = connection.connection.driver_connection
         try:
             # Behind a pooler, LISTEN would be left on a server connection that others go on to use.
-            if raw.execute("SELECT pg_backend_pid()").fetchone()[0] != raw.info.backend_pid:
+            if connection.exec_driver_sql("SELECT pg_backend_pid()").scalar() != raw.info.backend_pid:
                 return
-            raw.execute("LISTEN deadpool")
+            connection.exec_driver_sql("LISTEN deadpool")
             connected()
             while not stopped.is_set():
-                for notification in raw.notifies(timeout=0.25):
-                    if notification.payload.isdecimal():
-                        listener.hint(int(notification.payload))
+                for payload in drivers.notifications(driver, raw, 0.25):
+                    if payload.isdecimal():
+                        listener.hint(int(payload))
                     if stopped.is_set():
                         break
         finally:
@@ -76,16 +77,13 @@ def _topic(name: str) -> int:
 def _send(topic: int, connection: Connection) -> None:
     for listener in list(LISTENERS):
         listener.hint(topic)
-    # Only with psycopg: on asyncpg, turning autocommit off again would reset the application's isolation level.
-    if not connection.dialect.driver.startswith("psycopg") or time.monotonic() - _last_sent.get(topic, -QUIET) < QUIET:
+    if connection.dialect.name != "postgresql" or time.monotonic() - _last_sent.get(topic, -QUIET) < QUIET:
         return
     _last_sent[topic] = time.monotonic()
     # After the application's transaction, never in it: NOTIFY takes a lock that would queue all their commits.
-    raw: Any = connection.connection.dbapi_connection
+    raw = connection.connection.dbapi_connection
     try:
-        autocommit, raw.autocommit = raw.autocommit, True
-        raw.cursor().execute(f"NOTIFY deadpool, '{topic}'")
-        raw.autocommit = autocommit
+        drivers.execute_and_commit(connection.dialect.driver, raw, f"NOTIFY deadpool, '{topic}'")
     except Exception:
         connection.invalidate()
         log.debug("could not wake workers", exc_info=True)

@@ -61,7 +61,7 @@ class Limits:
         if want.quota is None:
             return UNLIMITED
         at_most = UNLIMITED if want.quota.at_most is None else want.quota.at_most - self._running[want.tenant]
-        return max(0, min(at_most, self._left(want.quota.rate, _tenant_key(want.tenant))))
+        return max(0, min(at_most, self._left(want.quota.rate, _tenant_key(want.tenant_name))))
 
     def take(self, want: Want, rows: int) -> None:
         """Count claimed rows against the want's limits."""
@@ -112,13 +112,13 @@ class Limits:
 
 def _rates(want: Want) -> list[tuple[str, Rate]]:
     rates = [(WHOLE_JOB, want.spec.rate)] if want.spec.rate else []
-    return [*rates, (_tenant_key(want.tenant), want.quota.rate)] if want.quota and want.quota.rate else rates
+    return [*rates, (_tenant_key(want.tenant_name), want.quota.rate)] if want.quota and want.quota.rate else rates
 
 
-@functools.lru_cache(maxsize=4096, typed=True)
-def _tenant_key(tenant: object) -> str:
+@functools.lru_cache(maxsize=4096)
+def _tenant_key(tenant: str | None) -> str:
     """A short key for a tenant of any type and length, distinct from that of every other, NULL included."""
-    return "null" if tenant is None else hashlib.blake2b(str(tenant).encode(), digest_size=16).hexdigest()
+    return "null" if tenant is None else hashlib.blake2b(tenant.encode(), digest_size=16).hexdigest()
 
 
 @functools.cache

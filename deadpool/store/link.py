@@ -1,6 +1,7 @@
 """A connection, as the store's statements use it."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from sqlalchemy import (
     Row,
     Select,
     Table,
+    Update,
     bindparam,
     cast,
     func,
@@ -22,6 +24,7 @@ from sqlalchemy import (
 from sqlalchemy.sql import Executable
 
 from deadpool.model.columns import DatabaseNow
+from deadpool.model.errors import SetupError
 from deadpool.store.clock import Clock
 from deadpool.store.dialects import Dialect
 
@@ -43,7 +46,12 @@ class Link:
     clock: Clock
 
     def execute(self, statement: Executable, parameters: Any = None) -> "CursorResult[*tuple[Any, ...]]":
-        return self.connection.execute(statement, parameters)
+        """Run a statement. An UPDATE of the rows in `dp_keys` raises if it has matched more rows than those."""
+        result = self.connection.execute(statement, parameters)
+        named = parameters.get("dp_keys") if isinstance(parameters, dict) else None
+        if named is not None and isinstance(statement, Update) and result.rowcount > len(named):
+            raise shared_key(statement.table.description, named)
+        return result
 
     def insert_many(self, table: Table, rows: list[dict[str, Any]]) -> None:
         """Insert rows that all name the same columns, with one statement."""
@@ -62,6 +70,11 @@ class Link:
 
     def database_time(self) -> datetime:
         return self.execute(_NOW).scalar_one()  # type: ignore[no-any-return]
+
+
+def shared_key(table: str, keys: Sequence[object]) -> SetupError:
+    which = f"the id {keys[0]!r}" if len(keys) == 1 else "an id"
+    return SetupError(f"several rows of {table} have {which}, so none was changed; give each row an id of its own")
 
 
 @functools.lru_cache

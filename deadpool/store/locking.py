@@ -48,5 +48,7 @@ def _limited(queue: Queue, query: Query) -> Query:
 @functools.lru_cache
 def _in_two_steps(queue: Queue, query: Query) -> tuple[Query, Query]:
     page = query.with_only_columns(queue.key).limit(_MOST).offset(bindparam("dp_passed", type_=Integer))
-    by_keys = query.where(queue.keys).order_by(None).with_hint(queue.table, "FORCE INDEX (PRIMARY)")
+    by_keys = query.where(queue.keys).order_by(None)
+    if next(iter(queue.table.primary_key), None) is queue.key:
+        by_keys = by_keys.with_hint(queue.table, "FORCE INDEX (PRIMARY)")
     return page, skipping_locked(queue, by_keys)

@@ -7,6 +7,7 @@ from typing import Any
 
 from sqlalchemy import select
 
+from deadpool.model.columns import EARLIEST
 from deadpool.model.intent import PENDING
 from deadpool.model.spec import Spec
 from deadpool.store import loading
@@ -27,8 +28,17 @@ def place_new(database: Database, spec: Spec, since: datetime, place: Placer) ->
     queue = queue_of(spec, database.dialect)
     c, now = queue.c, database.clock.now()
     new = select(*queue.claim_columns).where(in_state(c, PENDING), c.job_scheduled_for.is_(None))
-    new = new.where(c.job_due_at.between(since, now)).order_by(c.job_due_at).limit(max(spec.batch_size, 500))
-    claims = [queue.claim_from(row, spec.name, "", now) for row in database.write(lambda link: link.execute(new).all())]
+    new = new.where(c.job_due_at <= now, *([c.job_due_at >= since] if since > EARLIEST else []))
+    new = new.order_by(c.job_due_at).limit(max(spec.batch_size, 500))
+
+    def read(link: Link) -> list[Claim]:
+        claims = [queue.claim_from(row, spec.name, "", now) for row in link.execute(new).all()]
+        # Their due times are clamped in the table too, or the ORM could not load them.
+        if ancient := [claim.key for claim in claims if claim.scheduled_for == EARLIEST]:
+            link.execute(queue.update().where(queue.keys), {"dp_keys": ancient, "job_due_at": EARLIEST})
+        return claims
+
+    claims = database.write(read)
     outcomes = decide(database, spec, claims, place)
 
     def write(link: Link) -> list[Outcome]:

@@ -19,12 +19,13 @@ from sqlalchemy import (
     inspect,
     literal_column,
     select,
+    type_coerce,
     update,
 )
 from sqlalchemy.orm import Mapper
 
-from deadpool.model.columns import Finite
-from deadpool.model.intent import CANCELLED, RUNNING, Intent, tenant_column
+from deadpool.model.columns import AsStored, Clamped, is_plain
+from deadpool.model.intent import CANCELLED, RUNNING, Intent, key_column, tenant_column
 from deadpool.model.spec import Spec
 from deadpool.store.dialects import Dialect
 from deadpool.store.grouping import grouped
@@ -84,7 +85,7 @@ def is_held(columns: Any) -> ColumnElement[bool]:
 
 def first(column: ColumnElement[Any], *conditions: ColumnElement[bool]) -> ScalarSelect[Any]:
     """The earliest time in an indexed column, read from one end of the index."""
-    return select(Finite(column)).where(*conditions).order_by(column).limit(1).scalar_subquery()
+    return select(Clamped(column)).where(*conditions).order_by(column).limit(1).scalar_subquery()
 
 
 class Queue:
@@ -95,15 +96,20 @@ class Queue:
         self.dialect = dialect
         self.mapper: Mapper[Any] | None = inspect(model, raiseerr=True) if model else None
         self.table = ledger if self.mapper is None else cast(Table, self.mapper.local_table)
-        self.tenant: Column[Any] | None = ledger.c.job if self.mapper is None else tenant_column(self.mapper)
+        self.tenant_column: Column[Any] | None = ledger.c.job if self.mapper is None else tenant_column(self.mapper)
+        self.tenant: ColumnElement[Any] | None = self.tenant_column
+        """The tenant as it is stored. A type's conversions need not bring a value back to the one that was read."""
+        if self.model and self.tenant_column is not None and not is_plain(self.tenant_column.type):
+            self.tenant = type_coerce(self.tenant_column, AsStored())
         self.c = c = self.table.c
-        self.key = next(iter(self.table.primary_key))
+        self.key = ledger.c.id if self.mapper is None else key_column(self.mapper)
         self.keys = dialect.among_keys(self.key, "dp_keys")
         self.unchanged = and_(self.keys, c.job_version == bindparam("dp_version"))
         self.guard = and_(self.unchanged, c.job_worker == bindparam("dp_worker"))
-        self.due_at = Finite(c.job_due_at).label("job_due_at")
+        self.due_at = Clamped(c.job_due_at).label("job_due_at")
+        self.scheduled_for = Clamped(c.job_scheduled_for).label("job_scheduled_for")
         self.claim_columns: list[ColumnElement[Any]] = [
-            *(self.key, c.job_version, c.job_attempts, c.job_recoveries, c.job_scheduled_for, self.due_at),
+            *(self.key, c.job_version, c.job_attempts, c.job_recoveries, self.scheduled_for, self.due_at),
             *(() if model else (c.job, c.origin, c.payload, c.checkpoint, c.first_started_at)),
         ]
         # Both set whichever columns their parameters name.

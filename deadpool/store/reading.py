@@ -7,14 +7,14 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, select
 
-from deadpool.model.columns import MYSQL
+from deadpool.model.columns import MYSQL, is_plain
 from deadpool.model.intent import PENDING, RUNNING, SKIPPED, STATES, job_columns
 from deadpool.model.records import AttemptRecord, Occurrence
 from deadpool.model.spec import Spec
 from deadpool.model.text import from_json
 from deadpool.store.database import reads
 from deadpool.store.link import Link, Query, Record
-from deadpool.store.lookup import find
+from deadpool.store.lookup import RowId, find
 from deadpool.store.outcomes import row_key
 from deadpool.store.queue import Queue, in_state, queue_of, signer
 from deadpool.store.tables import attempts, ledger
@@ -49,12 +49,13 @@ def occurrences(
         for newness, conditions in parts
         for row in link.execute(rows.where(*conditions).order_by(newness.desc()))
     ]
-    found.sort(key=lambda pair: (pair[0], pair[1][0]), reverse=True)
+    by_key = is_plain(queue.key.type)  # Another type's values need not have an order.
+    found.sort(key=lambda pair: (pair[0], pair[1][0] if by_key else 0), reverse=True)
     return [_occurrence(specs[0] if queue.model else by_name[row.job], row) for _, row in found[:limit]]
 
 
 @reads
-def get(link: Link, spec: Spec, id: object) -> Occurrence:
+def get(link: Link, spec: Spec, id: RowId) -> Occurrence:
     row = find(link, spec, _columns(queue_of(spec, link.dialect)), id)
     found = _occurrence(spec, row)
     told = select(*(attempts.c[name] for name in AttemptRecord.__annotations__))
@@ -69,10 +70,9 @@ def get(link: Link, spec: Spec, id: object) -> Occurrence:
 
 
 def _columns(queue: Queue) -> Query:
-    if queue.model is None:
-        return select(ledger)
-    others = (queue.c[each.name] for each in job_columns() if each.name != "job_due_at")
-    return select(queue.key, queue.due_at, *others)
+    times = {"job_due_at": queue.due_at, "job_scheduled_for": queue.scheduled_for}
+    names = [each.name for each in (job_columns() if queue.model else ledger.c) if each is not queue.key]
+    return select(queue.key, *(times.get(name, queue.c[name]) for name in names))
 
 
 def _through(rows: Query, index: str) -> Query:

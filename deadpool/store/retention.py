@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import delete, exists, select, tuple_
 
+from deadpool.model.checks import require_finished
 from deadpool.model.intent import CANCELLED, DONE, ENDED, SKIPPED
 from deadpool.model.policies import MOST_AT_ONCE
 from deadpool.model.spec import Spec
@@ -13,6 +14,7 @@ from deadpool.store.database import Database, writes
 from deadpool.store.grouping import grouped
 from deadpool.store.link import Link, Query
 from deadpool.store.locking import lock_first
+from deadpool.store.lookup import refuse_shared_keys
 from deadpool.store.outcomes import row_key
 from deadpool.store.queue import in_state, queue_of
 from deadpool.store.registry import REMEMBERED
@@ -64,12 +66,11 @@ def _delete_intents(database: Database, spec: Spec, rows: Query) -> int:
     session = RunSession(database, queue)
     try:
         link = database.link(session.connection())
-        if database.dialect.one_writer:
-            link.execute(delete(workers).where(workers.c.id.is_(None)))  # Takes the write lock, before reading.
         locked = link.execute(rows.with_for_update(skip_locked=True)).all()
         if doomed := [queue.claim_from(row, spec.name, "", link.clock.now()) for row in locked]:
+            refuse_shared_keys(link, queue, [each.key for each in doomed])
             loading.fetch(session, queue, doomed)
-            spec.job.archive([each.row for each in doomed], session)
+            require_finished(spec.job.archive([each.row for each in doomed], session), f"{spec.name}.archive")
             # Through the ORM, so that the application's cascades apply.
             for each in doomed:
                 session.delete(each.row)

@@ -32,9 +32,9 @@ def statuses(link: Link, specs: Collection[Spec], peers: Sequence[Peer]) -> list
 def backlog_by_tenant(link: Link, spec: Spec, limit: int) -> list[tuple[Any, int]]:
     """The tenants with most rows among the job's oldest pending ones."""
     queue = queue_of(spec, link.dialect)
-    if queue.model is None or queue.tenant is None:
+    if queue.model is None or queue.tenant_column is None:
         return []
-    pending = select(queue.tenant.label("tenant")).where(in_state(queue.c, PENDING))
+    pending = select(queue.tenant_column.label("tenant")).where(in_state(queue.c, PENDING))
     oldest = pending.order_by(queue.c.job_due_at).limit(COUNT_CAP).subquery()
     groups = queue.dialect.exactly(oldest.c.tenant)
     counted = select(oldest.c.tenant, func.count()).group_by(*groups).order_by(func.count().desc()).limit(limit)

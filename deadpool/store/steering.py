@@ -15,7 +15,7 @@ from deadpool.store import placing
 from deadpool.store.database import Database, writes
 from deadpool.store.link import Link, Query, Record
 from deadpool.store.locking import lock_first
-from deadpool.store.lookup import find, scope_of
+from deadpool.store.lookup import RowId, find, scope_of
 from deadpool.store.queue import Queue, in_state, queue_of
 from deadpool.store.tables import jobs
 
@@ -36,14 +36,14 @@ def refused_if_locked(database: Database, spec: Spec, id: object) -> Iterator[No
 
 
 @writes
-def retry(link: Link, spec: Spec, id: object) -> None:
+def retry(link: Link, spec: Spec, id: RowId) -> None:
     queue, row = _lock(link, spec, id)
     now = link.read_clock()
     if row.job_state == DONE:
         again = "insert a new row" if spec.model else "use trigger"
-        raise Refused(f"{spec.name} {id} is done, and finished work is not retried; to run it again, {again}")
+        raise Refused(f"{spec.name} {row[0]} is done, and finished work is not retried; to run it again, {again}")
     if queue.model is None and row.missed > 1:
-        raise Refused(f"{spec.name} {id} stands for {row.missed:,} instants; to run them, use backfill")
+        raise Refused(f"{spec.name} {row[0]} stands for {row.missed:,} instants; to run them, use backfill")
     _refuse_if_held(spec, row, now)
     _change(link, queue, [row[0]], _pending(queue, min(now, row.job_due_at) if row.job_state == PENDING else now))
 
@@ -57,17 +57,17 @@ def retry_failed(database: Database, spec: Spec) -> int:
 
 
 @writes
-def cancel(link: Link, spec: Spec, id: object) -> None:
+def cancel(link: Link, spec: Spec, id: RowId) -> None:
     queue, row = _lock(link, spec, id)
     if row.job_state not in (PENDING, RUNNING, CANCELLED):
-        raise Refused(f"{spec.name} {id} is {row.job_state}; only pending or running work can be cancelled")
+        raise Refused(f"{spec.name} {row[0]} is {row.job_state}; only pending or running work can be cancelled")
     if row.job_state != CANCELLED:
         # A running row ends when its worker has stopped it. The new version already bars that worker's commit.
         finished_at = link.read_clock() if row.job_state == PENDING else None
         _change(link, queue, [row[0]], {"job_state": CANCELLED, "job_finished_at": finished_at})
 
 
-def reschedule(database: Database, spec: Spec, id: object, at: datetime | None, place: placing.Placer) -> None:
+def reschedule(database: Database, spec: Spec, id: RowId, at: datetime | None, place: placing.Placer) -> None:
     queue = queue_of(spec, database.dialect)
     recurs = "recurrence" in spec.hooks
     now = database.read(Link.read_clock)
@@ -81,7 +81,7 @@ def reschedule(database: Database, spec: Spec, id: object, at: datetime | None, 
         _, row = _lock(link, spec, id)
         _refuse_if_held(spec, row, now)
         if row.job_state != PENDING and not recurs:
-            raise Refused(f"{spec.name} {id} is {row.job_state}, and only pending work can be moved; use retry")
+            raise Refused(f"{spec.name} {row[0]} is {row.job_state}, and only pending work can be moved; use retry")
         changes = values | ({"job_attempts": 0, "job_recoveries": 0} if recurs else {})
         # Work that has been started keeps its key, and a schedule's occurrence stays the one for its instant.
         if not recurs and (row.job_attempts or row.job_worker or (queue.model is None and row.origin != "submit")):
@@ -116,7 +116,7 @@ def _pass_over(database: Database, spec: Spec, since: datetime | None) -> None:
     _change_all(database, queue, rows, {"job_scheduled_for": None, "job_due_at": anew})
 
 
-def _lock(link: Link, spec: Spec, id: object) -> tuple[Queue, Record]:
+def _lock(link: Link, spec: Spec, id: RowId) -> tuple[Queue, Record]:
     queue = queue_of(spec, link.dialect)
     c = queue.c
     columns = [*queue.claim_columns, c.job_state, c.job_worker, c.job_lease_until, *([] if queue.model else [c.missed])]

@@ -1,12 +1,15 @@
 """Finding tenants that have due work, at a cost that depends on neither their number nor their backlog."""
 
 import functools
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import Integer, bindparam, literal_column, select, true
+from sqlalchemy import Integer, bindparam, literal, literal_column, select, true
 from sqlalchemy.orm import Session
 
+from deadpool.model.columns import Clamped
 from deadpool.model.intent import PENDING
 from deadpool.model.spec import Spec
 from deadpool.store.database import reads, writes
@@ -36,7 +39,7 @@ def walk(link: Link, queue: Queue, cursor: Any) -> Stretch:
     if len(oldest) < STRIDE:  # These are all the due rows, so a lap would pass only idle tenants.
         return Stretch(list(dict.fromkeys(oldest)), [], 0, None)
     ends = [*link.execute(_at_end(queue, True), now).scalars(), *oldest]
-    heads = list(link.execute(_first_of_null(queue)).all()) if cursor is None and _tenant(queue).nullable else []
+    heads = list(link.execute(_first_of_null(queue)).all()) if cursor is None and _is_nullable(queue) else []
     if link.dialect.arrays:
         hops = list(link.execute(_hops(queue, cursor is None), {"dp_after": cursor}).all())
     else:
@@ -48,26 +51,50 @@ def walk(link: Link, queue: Queue, cursor: Any) -> Stretch:
     return Stretch(ahead, list(dict.fromkeys(ends)), len(hops), hops[-1][0] if len(hops) == STRIDE else None)
 
 
+class Answer(NamedTuple):
+    """What the job's `quota` returned, or raised, for one tenant, and the name under which its claims are counted."""
+
+    quota: object
+    name: str
+
+
 @reads
-def ask_quotas(link: Link, spec: Spec, tenants: list[Any]) -> list[object]:
-    """What the job's `quota` returns, or raises, for each tenant."""
-    answers: list[object] = []
+def ask_quotas(link: Link, queue: Queue, spec: Spec, tenants: list[Any]) -> dict[Any, Answer]:
+    """The answer for each tenant, except for any whose rows have gone meanwhile."""
+    answers = {}
     with Session(link.connection) as session:
-        for tenant in tenants:
+        for stored in tenants:
             try:
-                answers.append(spec.job.quota(tenant, session))
+                for tenant in _as_application_sees(link, queue, stored):
+                    # An object's default text holds its address, which differs from worker to worker.
+                    nameless = str(tenant) == object.__repr__(tenant)
+                    answers[stored] = Answer(spec.job.quota(tenant, session), str(stored if nameless else tenant))
             except Exception as error:
                 session.rollback()
-                answers.append(error)
+                answers[stored] = Answer(error, str(stored))
     return answers
+
+
+def _as_application_sees(link: Link, queue: Queue, stored: Any) -> Sequence[Any]:
+    """The tenant as its column's type converts it, in a list that is empty if it has no pending row."""
+    if stored is None or queue.tenant is queue.tenant_column:
+        return [stored]
+    assert queue.tenant_column is not None
+    exactly = queue.dialect.exactly
+    same = map(operator.eq, exactly(_tenant(queue)), exactly(literal(stored, _tenant(queue).type)))
+    return link.execute(select(queue.tenant_column).where(in_state(queue.c, PENDING), *same).limit(1)).scalars().all()
 
 
 def _tenant(queue: Queue) -> Any:
     return queue.tenant
 
 
+def _is_nullable(queue: Queue) -> bool:
+    return queue.tenant_column is not None and bool(queue.tenant_column.nullable)
+
+
 def _first(queue: Queue) -> Query:
-    columns = _tenant(queue).label("tenant"), queue.c.job_due_at.label("due_at")
+    columns = _tenant(queue).label("tenant"), Clamped(queue.c.job_due_at).label("due_at")
     order = _tenant(queue), queue.c.job_due_at
     return select(*columns).where(in_state(queue.c, PENDING)).order_by(*order).limit(literal_column("1", Integer))
 

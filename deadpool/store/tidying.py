@@ -2,7 +2,7 @@
 
 import math
 
-from sqlalchemy import Integer, String, bindparam, cast, func, literal_column, or_, select
+from sqlalchemy import Integer, String, and_, bindparam, cast, func, literal_column, or_, select
 
 from deadpool.model.columns import SQLITE_FORMAT, DatabaseNow
 from deadpool.model.intent import FAILED, PENDING
@@ -21,7 +21,11 @@ class Tidier:
 
     def __init__(self, database: Database, queue: Queue) -> None:
         self._database, self._queue = database, queue
-        odd = cast(queue.c.job_due_at, String).op("NOT GLOB", is_comparison=True)(_OUR_FORM)
+        text = cast(queue.c.job_due_at, String)
+        # It may have our form and still be no time, as on 30 February. The years 0 and 1 are clamped when read.
+        seconds = func.substr(text, 1, 19)
+        impossible = and_(func.datetime(seconds, "+0 days").is_distinct_from(seconds), text >= "0002")
+        odd = or_(text.op("NOT GLOB", is_comparison=True)(_OUR_FORM), impossible)
         self._new_and_odd = (bindparam("dp_seen") < _ROWID, odd)
         last = select(func.max(_ROWID)).select_from(queue.table).scalar_subquery()
         self._look = select(last, select(queue.key).where(*self._new_and_odd).exists())
@@ -45,9 +49,11 @@ class Tidier:
 
     def _rewrite(self, link: Link) -> None:
         due_at, rows = self._queue.c.job_due_at, self._queue.change().where(*self._new_and_odd)
-        ours = func.strftime(SQLITE_FORMAT, func.upper(func.trim(due_at)))
+        ours = func.strftime(SQLITE_FORMAT, func.upper(func.trim(due_at)), "+0 days")
         # A bare number could be seconds, milliseconds or days.
-        unreadable = or_(ours.is_(None), func.typeof(due_at) != "text")
+        day = func.substr(func.trim(due_at), 1, 10)
+        no_such_day = and_(day.op("GLOB", is_comparison=True)("????-??-??"), func.date(day, "+0 days") != day)
+        unreadable = or_(ours.is_(None), func.typeof(due_at) != "text", no_such_day)
         why = "job_due_at is " + func.quote(due_at, type_=String) + "; write a time such as '2030-01-31 07:00:00Z'"
         failing = rows.where(unreadable, in_state(self._queue.c, PENDING)).values(job_state=FAILED, job_error=why)
         link.execute(failing.values(job_due_at=DatabaseNow(), job_finished_at=DatabaseNow()), {"dp_seen": self._seen})

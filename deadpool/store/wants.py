@@ -19,6 +19,8 @@ class Want:
     tenant: Any
     most: int
     quota: Quota | None = None
+    tenant_name: str | None = None
+    """What the tenant's claims are counted under, for its quota's rate."""
     more: bool = True
     """Whether it may have further rows that could be claimed now."""
     served: bool = False

@@ -1,6 +1,5 @@
 """A `Run` with no worker behind it, for calling `perform` directly."""
 
-import asyncio
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
@@ -9,7 +8,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from deadpool.model.errors import JobCancelled
-from deadpool.model.run import Run
+from deadpool.model.run import Finished, Run
 from deadpool.model.text import from_json, to_json
 from deadpool.schedules import utc
 
@@ -43,14 +42,7 @@ class _TestHost:
         run.state = run.state if state is None else from_json(to_json(state, "the checkpoint"))
         if self.given_session:
             self.given_session.commit()
-        return self.given_async_session.commit() if self.given_async_session else _Done()
-
-
-class _Done:
-    """Can be awaited, and need not be."""
-
-    def __await__(self) -> Any:
-        return asyncio.sleep(0).__await__()
+        return self.given_async_session.commit() if self.given_async_session else Finished()
 
 
 def make_run(

@@ -173,6 +173,7 @@ class Simulation:
         for _ in range(MOST_STEPS_IN_AN_INSTANT):
             stage, worker = self._stage, self._stage.worker
             waits = [worker.watchdog.step(), worker.keeper.step()]
+            worker.probe(stage.on_loop)
             ran = stage.run()
             if stage.crashed:
                 self._replace_worker()
@@ -184,7 +185,7 @@ class Simulation:
             if ran or changed:
                 worker.loop.look_soon(0)
             changed = False
-            waits += [self._step(worker), stage.first_waking()]
+            waits += [self._step(worker), stage.first_waking(), worker.holdings.outages.next_probe()]
             if not ran and min(waits) > 0:
                 return min(waits)
         raise RuntimeError(f"at {self.now}, work keeps falling due at once, so time cannot move on")

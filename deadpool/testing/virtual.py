@@ -5,18 +5,22 @@ import contextvars
 import math
 from collections.abc import Callable
 from datetime import datetime, timedelta
+from typing import TypeVar
 
 from greenlet import getcurrent, greenlet
 
 from deadpool.executor.attempt import SHUTDOWN, Attempt, Ending, Stop
+from deadpool.executor.event_loops import run_to_end
 from deadpool.executor.execution import Execution
 from deadpool.executor.hooks import Hooks
 from deadpool.executor.host import RunHost
 from deadpool.executor.worker import Worker
-from deadpool.model.errors import JobCancelled
+from deadpool.model.errors import JobCancelled, leaves_of
 from deadpool.store import bridge
 from deadpool.store.clock import Clock
 from deadpool.store.queue import Claim
+
+T = TypeVar("T")
 
 
 class VirtualClock(Clock):
@@ -55,7 +59,7 @@ class Stage:
         for crew in (self.worker.threads, self.worker.tasks):
             while not self.crashed and len(crew.running) < crew.size and (waiting := crew.take()):
                 runner = greenlet(self.worker.holdings.carry)
-                runner.gr_context = contextvars.copy_context()
+                runner.gr_context = contextvars.Context()
                 runner.switch(waiting, self._execute)
                 ran = True
         return ran
@@ -83,10 +87,13 @@ class Stage:
             self._sleepers[current] = attempt, self.worker.setting.clock.now() + timedelta(seconds=seconds)
             current.parent.switch()
 
+    def on_loop(self, work: Callable[[], T]) -> T:
+        return run_to_end(self.event_loop.get_loop(), bridge.greenlet_spawn(work))
+
     def _execute(self, attempt: Attempt) -> Ending:
         execution = Execution(_StagedHooks(self, attempt))
         if attempt.lane.spec.is_async:
-            return self.event_loop.run(bridge.greenlet_spawn(execution.execute))
+            return self.on_loop(execution.execute)
         return execution.execute()
 
 
@@ -111,13 +118,14 @@ class _StagedHooks(Hooks):
             if when == "before":
                 raise JobCancelled("the worker has crashed")
             return super().perform(claims)
-        except AssertionError as error:
-            self._stage.worker.setting.reporter.on_error(error, False)
+        except Exception as error:
+            for each in leaves_of(error):
+                self._stage.worker.setting.reporter.on_error(each, False)
             raise
         finally:
             if when:
                 self._stage.crash()
 
-    def hook_failed(self, hook: str, claim: Claim, error: Exception) -> None:
+    def hook_failed(self, hook: str, claim: Claim, error: BaseException) -> None:
         self._stage.worker.setting.reporter.on_error(error, False)
         super().hook_failed(hook, claim, error)

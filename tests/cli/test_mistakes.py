@@ -25,6 +25,7 @@ def test_a_mistyped_job_is_one_line_that_suggests_the_right_one(deadpool):
         ("status --app shop:JOBS", 1, "of type list"),
         ("status --app nowhere.jobs:pool", 1, "no module nowhere.jobs"),
         ("status --app shop.py:pool", 1, "leave out the .py"),
+        ("run --threads 1000000", 1, "at most 10,000"),
         ("retry Rates", 2, "either an ID or --failed"),
         ("retry Rates 1 --failed", 2, "either an ID or --failed"),
         ("run --threads 0", 2, "--threads"),
@@ -68,6 +69,12 @@ def test_an_unreachable_database_is_one_line_without_its_password(call, write_ap
     result = call(*command.split())
     [line] = (result.out + result.err).splitlines()
     assert result.code == 1 and str(closed_port) in line and "hunter2" not in line
+
+
+@pytest.mark.parametrize("command", ["health", "run"])
+def test_an_exit_on_import_is_a_failure(call, write_app, command):
+    write_app(prelude="raise SystemExit(0)")
+    assert "importing shop raised SystemExit: 0" in call(command).refusal
 
 
 def test_a_failed_import_gives_the_line_but_no_password(call, write_app):

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from sqlalchemy import make_url
 
+PORTS = {"postgresql": 5432, "mysql": 3306}
 STATEMENT = re.compile(rb"(BEGIN|START|SELECT|UPDATE|INSERT|DELETE|WITH|COMMIT|SET)\b[ -~]{0,45}")
 
 
@@ -62,7 +63,12 @@ class Proxy:
                 try:
                     if not self.admits:
                         raise ConnectionRefusedError
-                    link = Link(client, socket.create_connection(("127.0.0.1", self.target.port)))
+                    link = Link(
+                        client,
+                        socket.create_connection(
+                            (self.target.host, self.target.port or PORTS[self.target.get_backend_name()])
+                        ),
+                    )
                 except OSError:
                     client.close()
                     continue

@@ -81,7 +81,7 @@ def test_a_completion_whose_reply_is_lost_counts_once(make_pool, engine, proxy, 
 def test_on_a_link_that_hangs_the_job_is_stopped_in_time_and_the_worker_reconnects(make_pool, engine, proxy):
     class Patient(Job):
         def perform(self, run):
-            if run.attempt == 1:
+            if not ended:
                 proxy.admits = False  # Or a renewal that happened to open a new connection would get through.
                 proxy.hang()
                 try:
@@ -94,7 +94,7 @@ def test_on_a_link_that_hangs_the_job_is_stopped_in_time_and_the_worker_reconnec
     direct = make_pool(Patient())
     id = direct.submit(Patient)
     with make_pool(Patient(), database=proxy.url, lease=seconds(2)):
-        assert reaches(direct, Patient, id, "done").attempt == 2
+        assert reaches(direct, Patient, id, "done").attempts[0].reason == "outage"
     assert ended[0][0] and ended[0][1] < seconds(PATIENCE)
 
 
