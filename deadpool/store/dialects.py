@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from sqlalchemy import (
     ARRAY,
     BigInteger,
+    Column,
     ColumnElement,
     Connection,
     Engine,
@@ -21,8 +22,10 @@ from sqlalchemy import (
     any_,
     bindparam,
     cast,
+    delete,
     event,
     func,
+    insert,
     select,
     text,
 )
@@ -141,6 +144,16 @@ class Dialect:
     def schema_lock(self, connection: Connection) -> Iterator[None]:
         """Keep other workers from creating tables until this transaction ends."""
         yield
+
+    def is_already_made(self, error: DBAPIError) -> bool:
+        """Whether a worker that `schema_lock` does not reach has made this table, index or row first."""
+        return False
+
+    def replicate_locks(self, connection: Connection, key: Column[str], locked: Sequence[str]) -> None:
+        """Have this transaction conflict with one that has locked the same rows on another server.
+
+        The rows consist of their key alone, and this transaction has locked them.
+        """
 
     def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
         if self.arrays:
@@ -278,7 +291,7 @@ class Mysql(Dialect):
         return "START TRANSACTION"
 
     def is_contention(self, error: DBAPIError) -> bool:
-        return self._code(error) in (1020, 1205, 1213)
+        return self._code(error) in (1020, 1205, 1213, 1684)
 
     def is_read_only(self, error: DBAPIError) -> bool:
         return self._code(error) in (1290, 1792, 1836)
@@ -310,6 +323,22 @@ class Mysql(Dialect):
             connection.exec_driver_sql("COMMIT")
         finally:
             connection.exec_driver_sql(f"SELECT release_lock({name})")
+
+    def is_already_made(self, error: DBAPIError) -> bool:
+        return self._code(error) in (1050, 1061, 1062)
+
+    def replicate_locks(self, connection: Connection, key: Column[str], locked: Sequence[str]) -> None:
+        # A lone server is spared the writes, which cost a job under AtMost(1) a tenth of its speed.
+        if "deadpool_galera" not in connection.info:
+            setting = connection.exec_driver_sql("SHOW GLOBAL VARIABLES LIKE 'wsrep_on'").first()
+            connection.info["deadpool_galera"] = setting is not None and setting[1] == "ON"
+        if not connection.info["deadpool_galera"]:
+            return
+        # Galera replicates neither a lock nor an UPDATE that changes nothing. InnoDB puts the new row in the old
+        # one's record, so whoever waits for the lock still gets it. One at a time: a list may scan and lock others.
+        for value in locked:
+            connection.execute(delete(key.table).where(key == value))
+            connection.execute(insert(key.table), {key.name: value})
 
     def exactly(self, column: ColumnElement[Any]) -> list[ColumnElement[Any]]:
         as_bytes = cast(cast(column, mysql.CHAR(charset="utf8mb4")), LargeBinary)

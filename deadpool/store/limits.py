@@ -33,13 +33,15 @@ class Limits:
         self._running: Counter[Any] = Counter()
         self._windows: dict[str, tuple[int, datetime]] = {}
         self._logged: dict[str, dict[str, Any]] = {}
+        self._locked: Sequence[str] = ()
         self.taken: Counter[Want] = Counter()
         specs = {want.spec for want in wants if want.spec.limited}
         self.now = link.clock.now()
         if not specs:
             return
         # Counting must be a later statement than locking, to see what the lock's last holder committed.
-        link.execute(_locks(link.dialect), {"names": sorted({name for spec in specs for name in spec.locks})})
+        names = sorted({name for spec in specs for name in spec.locks})
+        self._locked = link.execute(_locks(link.dialect), {"names": names}).scalars().all()
         if queue.tenant is not None and (queue.model is None or any(w.quota and w.quota.at_most for w in wants)):
             self._running.update({row[0]: row[1] for row in link.execute(_held_by_tenant(queue))})
         for spec in specs:
@@ -80,7 +82,9 @@ class Limits:
         return max((self._windows[key][1] + rate.per for key, rate in full), default=None)
 
     def log(self) -> None:
-        """Write what was taken under a rate."""
+        """Write what was taken under a rate, and let other servers know that the limits were used."""
+        if self.taken.total():
+            self._link.dialect.replicate_locks(self._link.connection, tables.limits.c.name, self._locked)
         if self._logged:
             self._link.execute(_log_claims(self._link.dialect), list(self._logged.values()))
 

@@ -1,7 +1,8 @@
 """Creates and upgrades our own tables."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from sqlalchemy import func, insert, inspect, select, update
 from sqlalchemy.exc import DBAPIError
@@ -87,10 +88,13 @@ def upgrade(link: Link) -> None:
             return
         # MySQL commits each of these alone, so the format row comes last and a half-made schema is completed.
         for table in tables.metadata.sorted_tables:
-            table.create(link.connection, checkfirst=True)
+            with _unless_made(link):
+                table.create(link.connection, checkfirst=True)
             for index in table.indexes:
-                index.create(link.connection, checkfirst=True)
-        link.execute(insert(tables.formats).values(version=tables.FORMAT))
+                with _unless_made(link):
+                    index.create(link.connection, checkfirst=True)
+        with _unless_made(link):
+            link.execute(insert(tables.formats).values(version=tables.FORMAT))
 
 
 def creation_sql(database: Database) -> str:
@@ -103,6 +107,16 @@ def creation_sql(database: Database) -> str:
         statements += [str(CreateIndex(index).compile(dialect=dialect)) for index in indexes]
     statements.append(f"INSERT INTO {tables.formats.name} (version) VALUES ({tables.FORMAT})")
     return "".join(f"{statement};\n" for statement in statements)
+
+
+@contextmanager
+def _unless_made(link: Link) -> Iterator[None]:
+    # On Galera the schema lock holds on one node only.
+    try:
+        yield
+    except DBAPIError as error:
+        if not link.dialect.is_already_made(error):
+            raise
 
 
 def _format(link: Link) -> int | None:
