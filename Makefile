@@ -23,6 +23,7 @@ soak: $(VENV)/dev.installed
 	$(BIN)/python -m tests.faults.soak postgres --rows 100000 --faults 200
 	$(BIN)/python -m tests.faults.soak mysql --rows 10000 --faults 32
 	$(BIN)/python -m tests.faults.soak sqlite --rows 10000 --faults 24
+	$(BIN)/python -m tests.faults.galera
 
 bench: .venv-bench/bench.installed
 	.venv-bench/bin/python -m tests.benchmarks $(ARGS)

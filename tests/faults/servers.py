@@ -89,6 +89,23 @@ def mysql(folder, port):
     return Server([program("mariadbd"), *common, *options], url, folder, signal.SIGKILL)
 
 
+def galera(folder, port, group_port, joins=None):
+    """A node that founds a cluster, or joins the one whose member has that group port."""
+    server = mysql(folder, port)
+    listeners = f"gmcast.listen_addr=tcp://127.0.0.1:{group_port};ist.recv_addr=127.0.0.1:{free_port()}"
+    server.command += [
+        "--binlog-format=ROW",
+        "--innodb-autoinc-lock-mode=2",
+        "--wsrep-on=ON",
+        "--wsrep-provider=/usr/lib/galera/libgalera_smm.so",
+        f"--wsrep-provider-options={listeners};ist.recv_bind=127.0.0.1;gcache.size=16M",
+        f"--wsrep-node-address=127.0.0.1:{group_port}",
+        f"--wsrep-sst-receive-address=127.0.0.1:{free_port()}",
+        "--wsrep-cluster-address=gcomm://" + (f"127.0.0.1:{joins}" if joins else ""),
+    ]
+    return server
+
+
 def pgbouncer(folder, port, behind):
     behind = make_url(behind)
     (folder / "pgbouncer.ini").write_text(

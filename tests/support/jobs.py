@@ -185,6 +185,23 @@ class SoakedBatches(IntentJob[Task]):
         run.session.add_all(Effect(what=f"task {task.id}") for task in batch)
 
 
+class Single(Job):
+    concurrency = AtMost(1)
+
+    def perform(self, run):
+        note("start", run)
+        time.sleep(0.02)
+        run.session.add(Effect(what=str(run.id)))
+        note("end", run)
+
+
+class SingleRows(IntentJob[Task]):
+    concurrency = AtMost(1)
+
+    def perform(self, task, run):
+        Single().perform(run)
+
+
 def remove_guard():
     """Sabotage: let a completion match its row by key alone."""
     from deadpool.store.queue import Queue
