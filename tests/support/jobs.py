@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from deadpool import AtMost, Every, IntentJob, Job, Quota, Rate, Retry
 from tests.support.app import Effect, Message, Task
@@ -214,19 +214,25 @@ def remove_guard():
 
 
 def skew_clock(by):
-    """Make every reading of this machine's wall clock wrong, as far as Python can."""
-    import datetime as module
+    """Put `time.time()`, and `datetime.now()` in every module of Deadpool, `by` seconds ahead."""
 
-    class Skewed(module.datetime):
+    class AcceptsRealDatetimes(type):
+        def __instancecheck__(cls, value):  # Or Deadpool's isinstance checks would refuse every datetime.
+            return isinstance(value, datetime)
+
+    class Skewed(datetime, metaclass=AcceptsRealDatetimes):
+        def __new__(cls, *arguments, **options):  # Drivers convert a value by its exact type.
+            return datetime(*arguments, **options)
+
         @classmethod
         def now(cls, tz=None):
-            return real_datetime.now(tz) + timedelta(seconds=by)
+            return datetime.now(tz) + seconds(by)
 
-    real_datetime, real_time = module.datetime, time.time
+    real_time = time.time
     time.time = lambda: real_time() + by
-    for loaded in list(sys.modules.values()):
-        if loaded.__name__.startswith("deadpool.executor") and getattr(loaded, "datetime", None) is real_datetime:
-            loaded.datetime = Skewed
+    for name, module in list(sys.modules.items()):
+        if name.startswith("deadpool.") and getattr(module, "datetime", None) is datetime:
+            module.datetime = Skewed
 
 
 def fork_after_start(pool):
