@@ -12,6 +12,7 @@ from deadpool import Daily, Deadpool, IntentJob
 from deadpool.testing import Simulation
 from tests.benchmarks.trials import KINDS, application, fill, trial
 from tests.support.app import Message, Task, add
+from tests.support.jobs import Metered
 from tests.support.processes import Processes
 
 SECONDS, CUSTOMERS = 10, 100_000
@@ -22,7 +23,7 @@ def share_of_allowance(url):
     """Four workers, and a tenant that may have 20 a second."""
     engine = application(url)
     with tempfile.TemporaryDirectory() as folder, Processes(url, folder) as processes:
-        workers = processes.start_many(4, "Metered()", poll=1)
+        workers = processes.start_many(4, Metered(), poll=1)
         for account in (1, 2, 3):
             fill(engine, Message, 5000, account=account)
         time.sleep(SECONDS + 2)

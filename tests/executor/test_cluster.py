@@ -6,6 +6,7 @@ from collections import Counter
 
 from sqlalchemy import text
 
+from deadpool import Deadpool
 from tests.support import jobs
 from tests.support.app import Message, Task, add, effects, rows, states
 from tests.support.waiting import reaches, seconds, until
@@ -17,7 +18,7 @@ def most_at_once(starts, ends):
 
 
 def test_four_workers_give_each_of_10000_rows_its_effect_exactly_once(processes, engine, make_pool):
-    workers = processes.start_many(4, "Record()", threads=4, poll=0.5)
+    workers = processes.start_many(4, jobs.Record(), threads=4, poll=0.5)
     add(engine, Task, 9_999)
     with engine.begin() as connection:
         connection.execute(text("INSERT INTO tasks (note) VALUES ('plain SQL')"))
@@ -30,13 +31,13 @@ def test_four_workers_give_each_of_10000_rows_its_effect_exactly_once(processes,
 
 
 def test_eight_workers_that_start_together_on_an_empty_database_all_come_up(processes, make_pool):
-    workers = processes.start_many(8, "Tick().using(repeat=None)", threads=1)
+    workers = processes.start_many(8, jobs.Tick().using(repeat=None), threads=1)
     assert make_pool(jobs.Tick()).status()[0].workers == 8
     processes.stop(*workers)
 
 
 def test_four_workers_fire_each_instant_once_and_never_overlap_under_a_limit(processes, engine, make_pool):
-    workers = processes.start_many(4, "Tick().using(concurrency=None), Tick(0.6).using(name='Slow')")
+    workers = processes.start_many(4, jobs.Tick().using(concurrency=None), jobs.Tick(0.6).using(name="Slow"))
     before = len(processes.journal("end"))
     until(lambda: len(processes.journal("end")) >= before + 16)
     processes.stop(*workers)
@@ -55,10 +56,10 @@ def test_four_workers_fire_each_instant_once_and_never_overlap_under_a_limit(pro
 def test_a_peer_takes_over_from_a_killed_worker_with_attempt_two(processes, engine, make_pool):
     pool = make_pool(jobs.Gated())
     id = pool.trigger("Gated")
-    victim = processes.start("Gated()", lease=2)
+    victim = processes.start(jobs.Gated(), lease=2)
     until(lambda: processes.journal("start"))
     victim.kill()
-    peer = processes.start("Gated()", lease=6)
+    peer = processes.start(jobs.Gated(), lease=6)
     row = reaches(pool, "Gated", id, "done")
     first, second = processes.journal("start")
     assert (second["pid"], second["attempt"]) == (peer.pid, 2)
@@ -70,11 +71,11 @@ def test_a_peer_takes_over_from_a_killed_worker_with_attempt_two(processes, engi
 def test_a_short_lived_drain_waits_for_its_second_look_at_an_expired_row(processes, engine, make_pool):
     pool = make_pool(jobs.Gated())
     id = pool.submit("Gated")
-    victim = processes.start("Gated()", lease=1)
+    victim = processes.start(jobs.Gated(), lease=1)
     until(lambda: processes.journal("start"))
     victim.kill()
     until(lambda: pool.status()[0].workers == 0 and lease_has_run_out(pool, engine))
-    assert processes.start("Gated()", lease=6, call="drain").wait(60) == 0
+    assert processes.start(jobs.Gated(), lease=6, call=Deadpool.drain).wait(60) == 0
     assert pool.get("Gated", id).state == "done"
 
 
@@ -87,10 +88,10 @@ def lease_has_run_out(pool, engine):
 def test_a_worker_frozen_past_its_lease_commits_nothing_and_carries_on(processes, engine, make_pool, kind):
     pool = make_pool(jobs.Gated())
     id = pool.submit("Gated")
-    stale = processes.start("Gated()", lease=2)
+    stale = processes.start(jobs.Gated(), lease=2)
     until(lambda: processes.journal("start"))
     processes.freeze(stale)
-    peer = processes.start("Gated()", lease=6)
+    peer = processes.start(jobs.Gated(), lease=6)
     finished = reaches(pool, "Gated", id, "done")
     processes.stop(peer)
     processes.open_gate()
@@ -101,7 +102,7 @@ def test_a_worker_frozen_past_its_lease_commits_nothing_and_carries_on(processes
 
 
 def test_four_workers_hold_each_tenant_to_its_quota(processes, engine):
-    workers = processes.start_many(4, "Metered()")
+    workers = processes.start_many(4, jobs.Metered())
     for account in (1, 2, 3):
         add(engine, Message, 1000, account=account)
     until(lambda: sum(each["account"] == 1 for each in processes.journal("start")) > 80)
@@ -118,12 +119,12 @@ def test_an_export_resumes_across_deploys_without_spending_attempts(processes, e
     pool = make_pool(jobs.Export())
     id = pool.submit("Export")
     for deploy in (1, 2):
-        worker = processes.start("Export()", shutdown_timeout=0)
+        worker = processes.start(jobs.Export(), shutdown_timeout=0)
         until(lambda deploy=deploy: len(processes.journal("waiting")) == deploy)
         processes.stop(worker)
         assert (pool.get("Export", id).state, pool.get("Export", id).attempt) == ("pending", 0)
     processes.open_gate()
-    processes.start("Export()")
+    processes.start(jobs.Export())
     assert reaches(pool, "Export", id, "done").attempt == 1
     assert effects(engine) == [f"page {page}" for page in range(9)]
 
@@ -131,7 +132,7 @@ def test_an_export_resumes_across_deploys_without_spending_attempts(processes, e
 def test_cancel_reaches_a_job_on_another_worker(processes, engine, make_pool):
     pool = make_pool(jobs.Export())
     id = pool.submit("Export")
-    processes.start("Export()")
+    processes.start(jobs.Export())
     until(lambda: processes.journal("waiting"))
     pool.cancel("Export", id)
     row = until(lambda: (row := pool.get("Export", id)).finished_at and row, patience=15)  # Sooner than a renewal.
@@ -141,7 +142,7 @@ def test_cancel_reaches_a_job_on_another_worker(processes, engine, make_pool):
 def test_a_hung_thread_does_not_keep_the_process_from_exiting(processes, engine, make_pool):
     pool = make_pool(jobs.Gated())
     id = pool.submit("Gated")
-    worker = processes.start("Gated()", shutdown_timeout=0)
+    worker = processes.start(jobs.Gated(), shutdown_timeout=0)
     until(lambda: processes.journal("start"))
     processes.stop(worker)
     assert pool.get("Gated", id).state == "running", "it never stopped, so it is left to its lease"

@@ -55,7 +55,7 @@ def test_a_segfault_fails_that_attempt_only(make_pool, engine):
 
 def test_children_do_not_outlive_a_killed_worker(make_pool, engine, processes):
     make_pool(Isolated()).submit(Isolated, "hang")
-    worker = processes.start("Isolated()")
+    worker = processes.start(Isolated())
     (start,) = until(lambda: processes.journal("start"))
     worker.kill()
     until(lambda: is_gone(start["pid"]) and is_gone(start["grandchild"]))

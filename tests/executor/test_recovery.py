@@ -26,10 +26,10 @@ def add_a_killer_among_neighbours(engine):
     add(engine, Task, 25), add(engine, Task, note="kill"), add(engine, Task, 25)
 
 
-@pytest.mark.parametrize("job", ["Killer", "BatchKiller"])
+@pytest.mark.parametrize("job", [jobs.Killer(), jobs.BatchKiller()], ids=lambda job: job.name)
 def test_a_killer_fails_after_exactly_its_recoveries_and_its_neighbours_finish(processes, engine, job):
     add_a_killer_among_neighbours(engine)
-    supervise(processes, engine, f"{job}().using(recoveries=2)")
+    supervise(processes, engine, job.using(recoveries=2))
     killer = rows(engine, Task)[25]
     assert (killer.job_state, killer.job_attempts, killer.job_recoveries) == ("failed", 3, 2)
     assert Counter(each["id"] for each in processes.journal("start"))[26] == 3
@@ -38,7 +38,7 @@ def test_a_killer_fails_after_exactly_its_recoveries_and_its_neighbours_finish(p
 
 def test_with_no_recoveries_nothing_starts_twice_and_few_rows_are_at_risk(processes, engine):
     add_a_killer_among_neighbours(engine)
-    assert supervise(processes, engine, "Killer().using(recoveries=0)") == 1
+    assert supervise(processes, engine, jobs.Killer().using(recoveries=0)) == 1
     assert set(Counter(each["id"] for each in processes.journal("start")).values()) == {1}
     assert rows(engine, Task)[25].job_state == "failed" and states(engine, Task)["failed"] <= 10
 
@@ -49,7 +49,7 @@ def pass_leases(count, lease):
 
 
 def test_a_healthy_job_that_lasts_ten_leases_runs_once(processes, engine, make_pool):
-    processes.start_many(2, "Gated()", lease=2)
+    processes.start_many(2, jobs.Gated(), lease=2)
     pool = make_pool(jobs.Gated())
     id = pool.submit("Gated")
     until(lambda: processes.journal("start"))
@@ -60,7 +60,7 @@ def test_a_healthy_job_that_lasts_ten_leases_runs_once(processes, engine, make_p
 
 
 def test_a_job_that_locks_its_row_for_several_leases_costs_neither_itself_nor_its_neighbours(processes, engine):
-    processes.start_many(2, "Locker()", lease=2)
+    processes.start_many(2, jobs.Locker(), lease=2)
     add(engine, Task, 5)
     until(lambda: len(processes.journal("start")) == 5)
     pass_leases(3, lease=2)
@@ -72,17 +72,17 @@ def test_a_job_that_locks_its_row_for_several_leases_costs_neither_itself_nor_it
 def test_a_worker_whose_clock_is_fast_takes_no_live_lease_and_fires_nothing_early(processes, engine, make_pool):
     pool = make_pool(jobs.Gated())
     running = pool.submit("Gated")
-    processes.start("Gated().using(concurrency=None)", lease=5)
+    processes.start(jobs.Gated().using(concurrency=None), lease=5)
     until(lambda: processes.journal("start"))
-    later = pool.submit("Gated", at=pool.get("Gated", running).started_at + jobs.seconds(120))
-    processes.start("Gated().using(concurrency=None), Tick()", lease=5, prelude="skew_clock(180)")
+    later = pool.submit("Gated", at=pool.get("Gated", running).started_at + seconds(120))
+    processes.start(jobs.Gated().using(concurrency=None), jobs.Tick(), lease=5, prepare=[jobs.skew_clock])
     until(lambda: len(processes.journal("end")) >= 12)
     assert all(each["scheduled_for"] <= time.time() for each in processes.journal("end"))
     assert (pool.get("Gated", running).attempt, pool.get("Gated", later).attempt) == (1, 0)
 
 
 def test_a_fork_after_start_harms_neither_parent_nor_child(processes, engine, make_pool):
-    server = processes.start("Tick().using(repeat=None)", call="fork_after_start")
+    server = processes.start(jobs.Tick().using(repeat=None), call=jobs.fork_after_start)
     assert server.wait(60) == 0, server.log.read_text()
     assert [(row.state, row.attempt) for row in make_pool(jobs.Tick()).occurrences()] == [("done", 1)] * 3
     assert {each["pid"] for each in processes.journal("start")} == {server.pid}

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from sqlalchemy import create_engine, insert, select, text
 from sqlalchemy.pool import NullPool
 
-from deadpool import Deadpool
+from deadpool import Deadpool, Rate
 from deadpool.store import tables
 from deadpool.store.dialects import DIALECTS
 from tests.faults import servers
@@ -34,9 +34,9 @@ class Cluster:
     def __init__(self, urls, engines, processes):
         self.urls, self.engines, self.processes, self.node_of = urls, engines, processes, {}
 
-    def start(self, jobs, each=2):
+    def start(self, job, each=2):
         for node in [0, 1] * each:
-            self.node_of[self.processes.start(jobs, url=self.urls[node], poll=0.02, threads=2).pid] = node
+            self.node_of[self.processes.start(job, url=self.urls[node], poll=0.02, threads=2).pid] = node
         for worker in self.processes.started:
             self.processes.wait_until_up(worker)
 
@@ -98,7 +98,7 @@ def ledger_limit(nodes):
     with fresh_cluster(nodes) as cluster:
         pools = [Deadpool(engine, [jobs.Single()]) for engine in cluster.engines]
         pools[0].migrate()
-        cluster.start("Single()")
+        cluster.start(jobs.Single())
         cluster.feed(lambda node, number: pools[node].submit("Single", at=earlier(number)))
         return cluster.never_overlapped()
 
@@ -106,7 +106,7 @@ def ledger_limit(nodes):
 def intent_limit(nodes):
     with fresh_cluster(nodes) as cluster:
         Deadpool(cluster.engines[0], []).migrate()
-        cluster.start("SingleRows()")
+        cluster.start(jobs.SingleRows())
         cluster.feed(lambda node, number: add(cluster.engines[node], Task, job_due_at=earlier(number)))
         return cluster.never_overlapped()
 
@@ -133,7 +133,7 @@ def waiter(nodes):
 def rate(nodes):
     with fresh_cluster(nodes) as cluster:
         Deadpool(cluster.engines[0], []).migrate()
-        cluster.start("SingleRows().using(concurrency=None, rate=Rate(3, per=seconds(0.1)))")
+        cluster.start(jobs.SingleRows().using(concurrency=None, rate=Rate(3, per=seconds(0.1))))
         cluster.feed(lambda node, number: add(cluster.engines[node], Task, job_due_at=earlier(number)))
         starts = cluster.finish(STARTS)
         claimed = sorted(each["claimed"] for each in starts)
@@ -145,7 +145,7 @@ def rate(nodes):
 def effects_once(nodes):
     with fresh_cluster(nodes) as cluster:
         Deadpool(cluster.engines[0], []).migrate()
-        cluster.start("SingleRows().using(concurrency=None)")
+        cluster.start(jobs.SingleRows().using(concurrency=None))
         cluster.feed(lambda node, number: add(cluster.engines[node], Task, 4))
         starts = cluster.finish(4 * STARTS)
         assert states(cluster.engines[1], Task) == {"done": 4 * STARTS}
@@ -156,7 +156,7 @@ def schedule(nodes):
     with fresh_cluster(nodes) as cluster:
         pool = Deadpool(cluster.engines[0], [jobs.Tick()])
         pool.migrate()
-        cluster.start("Tick().using(concurrency=None)")
+        cluster.start(jobs.Tick().using(concurrency=None))
         until(lambda: len(cluster.processes.journal("end")) >= 60, pause=0.2)
         cluster.stop()
         ledger = sorted(pool.occurrences(limit=10**6), key=lambda row: row.scheduled_for)
@@ -171,7 +171,7 @@ def schedule(nodes):
 def first_start(nodes, rounds=10):
     for _ in range(rounds):
         with fresh_cluster(nodes) as cluster:
-            cluster.start("Single()", each=3)
+            cluster.start(jobs.Single(), each=3)
             assert Deadpool(cluster.engines[0], [jobs.Single()], migrate=False).status()[0].workers == 6
             cluster.stop()
     return f"6 workers came up together on each of {rounds} empty databases"

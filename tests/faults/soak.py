@@ -21,12 +21,16 @@ from tests.support.processes import Processes
 from tests.support.waiting import seconds, until
 
 LEASE = 2
-JOBS = "Soaked(), SoakedBatches(), Tick().using(recoveries=1000, timeout=seconds(10), failure=Soaked.failure)"
+JOBS = [
+    jobs.Soaked(),
+    jobs.SoakedBatches(),
+    jobs.Tick().using(recoveries=1000, timeout=seconds(10), failure=jobs.Soaked.failure),
+]
 
 
 class Soak:
-    def __init__(self, url, folder, server=None, seed=0, prelude=""):
-        self.url, self.folder, self.server, self.prelude = url, folder, server, prelude
+    def __init__(self, url, folder, server=None, seed=0, prepare=()):
+        self.url, self.folder, self.server, self.prepare = url, folder, server, prepare
         self.random, self.faults, self.fed = random.Random(seed), Counter(), 0
         self.engine = create_engine(url, pool_pre_ping=True, **({} if server else {"connect_args": {"timeout": 60}}))
 
@@ -46,9 +50,9 @@ class Soak:
 
     def start(self, place):
         url = self.proxy.url if self.proxy and place == 0 else self.url
-        prelude = self.prelude + ("\nskew_clock(180)" if place == 1 else "")
+        prepare = [*self.prepare, jobs.skew_clock] if place == 1 else self.prepare
         return self.processes.start(
-            JOBS, url=url, prelude=prelude, lease=LEASE, shutdown_timeout=1, threads=6, poll=0.2
+            *JOBS, url=url, prepare=prepare, lease=LEASE, shutdown_timeout=1, threads=6, poll=0.2
         )
 
     def run(self, rows, faults):
@@ -141,7 +145,8 @@ def main():
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         server = None if given.kind == "sqlite" else stack.enter_context(servers.running(given.kind))
         url = stack.enter_context(fresh_database(given.kind, folder, server and server.url))
-        soak = stack.enter_context(Soak(url, folder, server, given.seed, "remove_guard()" * given.without_guard))
+        prepare = [jobs.remove_guard] if given.without_guard else []
+        soak = stack.enter_context(Soak(url, folder, server, given.seed, prepare))
         soak.run(given.rows, given.faults)
         soak.check()
     print(

@@ -10,6 +10,7 @@ from deadpool import AtMost, IntentJob, Job
 from tests.faults.proxy import Proxy
 from tests.faults.servers import execute
 from tests.support.app import Effect, Task, add, effects, rows, states
+from tests.support.jobs import Record, Tick
 from tests.support.waiting import PATIENCE, reaches, seconds, until
 
 pytestmark = pytest.mark.parametrize("kind", ["postgres", "mysql"], indirect=True)
@@ -183,7 +184,7 @@ def test_pgbouncer_in_transaction_mode(make_pool, processes, url, engine, start_
     if kind != "postgres":
         pytest.skip("PgBouncer is for PostgreSQL")
     bouncer = start_server("pgbouncer", behind=url)
-    workers = processes.start_many(2, "Record().using(concurrency=AtMost(6)), Tick()", url=bouncer.url)
+    workers = processes.start_many(2, Record().using(concurrency=AtMost(6)), Tick(), url=bouncer.url)
     add(engine, Task, 300, note="write")
     all_done(engine)
     until(lambda: processes.journal("end"))

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 from deadpool import AtMost, Job
 from tests.faults.proxy import Proxy
 from tests.support.app import Effect, Message, Task, add, effects, states
-from tests.support.jobs import Soaked
+from tests.support.jobs import Record, Soaked
 from tests.support.scripted import Each, run_once
 from tests.support.waiting import PATIENCE, reaches, seconds, until
 
@@ -184,7 +184,7 @@ def test_a_commit_wakes_a_worker_in_another_process(processes, url, engine, driv
             session.add(Task())
         await async_engine.dispose()
 
-    processes.start_many(1, "Record()", poll=3600, url=with_driver(url, "psycopg2").render_as_string())
+    processes.start_many(1, Record(), poll=3600, url=with_driver(url, "psycopg2").render_as_string())
     application = create_engine(with_driver(url, "psycopg2"))
     for count in range(1, 4):
         if driver == "asyncpg":

@@ -51,7 +51,7 @@ def test_a_simulated_attempt_starts_in_an_empty_context_too(simulate, job):
 def test_a_process_that_a_job_forks_can_be_terminated(make_pool, processes, engine, isolation):
     pool = make_pool(Forks())
     id = pool.submit(Forks)
-    processes.start(f"Forks().using(isolation={isolation!r})", prelude="from tests.setups.jobs import Forks")
+    processes.start(Forks().using(isolation=isolation))
     reaches(pool, Forks, id, "done")
     assert effects(engine) == ["exit code -15"]
 

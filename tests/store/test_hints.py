@@ -7,6 +7,7 @@ from sqlalchemy.orm import Session
 
 from deadpool import IntentJob, Job
 from tests.support.app import Task, effects
+from tests.support.jobs import Record
 from tests.support.waiting import PATIENCE, seconds, until
 
 NEVER = 3600
@@ -35,7 +36,7 @@ def test_a_commit_wakes_a_worker_in_this_process_without_a_poll(make_pool, engin
 
 @pytest.mark.parametrize("kind", ["postgres"], indirect=True)
 def test_on_postgres_a_commit_wakes_another_process(processes, engine):
-    processes.start_many(1, "Record()", poll=NEVER)
+    processes.start_many(1, Record(), poll=NEVER)
     for count in range(1, 6):
         with Session(engine) as session, session.begin():
             session.add(Task())

@@ -9,15 +9,13 @@ from datetime import timedelta
 from deadpool import Deadpool
 
 
-def work(url, jobs, prelude, call, options):
-    from tests.support import jobs as known
-
+def work(url, jobs, prepare, call, options):
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    exec(prelude, vars(known))
+    for function in prepare:
+        function()
     for name in options.keys() & {"lease", "poll", "shutdown_timeout"}:
         options[name] = timedelta(seconds=options[name])
-    pool = Deadpool(url, eval(f"[{jobs}]", vars(known)), **options)
-    getattr(known, call)(pool) if hasattr(known, call) else getattr(pool, call)()
+    call(Deadpool(url, jobs, **options))
 
 
 def module(name, *arguments):

@@ -213,7 +213,7 @@ def remove_guard():
     Queue.__init__ = build
 
 
-def skew_clock(by):
+def skew_clock(by=180):
     """Put `time.time()`, and `datetime.now()` in every module of Deadpool, `by` seconds ahead."""
 
     class AcceptsRealDatetimes(type):

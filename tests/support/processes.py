@@ -1,4 +1,4 @@
-"""Real worker processes. Each runs `pool.run()` on jobs from tests.support.jobs, built by a Python expression."""
+"""Real worker processes. Their jobs and functions are pickled, so define those in a module such as support.jobs."""
 
 import json
 import signal
@@ -9,6 +9,7 @@ import textwrap
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from deadpool import Deadpool
 from tests.support import entries
 from tests.support.forks import Fork, state_of
 from tests.support.waiting import until
@@ -33,18 +34,21 @@ class Processes:
             process.kill()
             process.wait()
 
-    def start(self, jobs, *, url=None, prelude="", call="run", **options):
-        """Start a worker. Options are the pool's, with times in seconds."""
+    def start(self, *jobs, url=None, prepare=(), call=Deadpool.run, **options):
+        """Start a process that calls each function in `prepare`, builds a pool of `jobs`, and passes it to `call`.
+
+        Options are the pool's, with times in seconds.
+        """
         log = self.folder / f"worker-{len(self.started)}.log"
-        arguments = url or self.url, jobs, prelude, call, {"poll": 0.05} | options
+        arguments = url or self.url, jobs, prepare, call, {"poll": 0.05} | options
         self.started.append(
             Fork(entries.work, *arguments, log=log, environment={"JOURNAL": str(self.folder / "journal")})
         )
         return self.started[-1]
 
-    def start_many(self, count, jobs, **options):
+    def start_many(self, count, *jobs, **options):
         """Start workers together, and wait until all are up."""
-        workers = [self.start(jobs, **options) for _ in range(count)]
+        workers = [self.start(*jobs, **options) for _ in range(count)]
         for worker in workers:
             self.wait_until_up(worker)
         return workers
