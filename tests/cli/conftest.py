@@ -1,17 +1,23 @@
 """An application in a scratch folder, and two ways to give it a command."""
 
 import os
+import pickle
 import sys
+from types import ModuleType
 from typing import NamedTuple
 
 import pytest
 
+from deadpool import Deadpool
 from deadpool.cli import main
 from tests.cli.jobs import JOBS
 from tests.support import entries
 from tests.support.forks import Fork
 from tests.support.needs import available
 from tests.support.processes import ROOT
+from tests.support.waiting import seconds
+
+POLL = {"poll": seconds(0.05)}
 
 
 class Result(NamedTuple):
@@ -40,13 +46,14 @@ def kind(request):
 
 @pytest.fixture(autouse=True)
 def write_app(url, tmp_path, monkeypatch):
-    """Writes shop.py, which DEADPOOL_APP names."""
+    """Writes shop.py, which DEADPOOL_APP names. Its jobs are pickled, and `source` becomes its third line."""
 
-    def write(jobs="JOBS", *, database=url, options="", prelude=""):
+    def write(jobs=JOBS, *, database=url, source="", **options):
         sys.modules.pop("shop", None)
         (tmp_path / "shop.py").write_text(
-            "import threading; from deadpool import *\nfrom tests.cli.jobs import *\n"
-            f"{prelude}\npool = Deadpool({database!r}, {jobs}, poll=timedelta(seconds=0.05), {options})\n"
+            f"import pickle\nfrom deadpool import Deadpool\n{source}\n"
+            f"JOBS, OPTIONS = pickle.loads({pickle.dumps((jobs, POLL | options))!r})\n"
+            f"pool = Deadpool({database!r}, JOBS, **OPTIONS)\n"
         )
 
     monkeypatch.chdir(tmp_path)
@@ -59,6 +66,18 @@ def write_app(url, tmp_path, monkeypatch):
     yield write
     if shop := sys.modules.pop("shop", None):
         shop.pool.stop()
+
+
+@pytest.fixture
+def install_app(url):
+    """Puts a pool in place of shop.py's, for jobs that cannot be pickled. Only `call` sees it."""
+
+    def install(jobs, **options):
+        shop = sys.modules["shop"] = ModuleType("shop")
+        shop.pool = Deadpool(url, jobs, **(POLL | options))
+        return shop.pool
+
+    return install
 
 
 @pytest.fixture

@@ -45,7 +45,7 @@ def test_only_help_works_with_no_pool_named(call, monkeypatch):
 
 
 def test_a_bad_policy_is_one_line(call, write_app):
-    write_app("[Rates().using(timeout=5)]")
+    write_app(source="from tests.cli.jobs import Rates; Rates().using(timeout=5)")
     assert "timeout" in call("check").refusal
 
 
@@ -73,12 +73,12 @@ def test_an_unreachable_database_is_one_line_without_its_password(call, write_ap
 
 @pytest.mark.parametrize("command", ["health", "run"])
 def test_an_exit_on_import_is_a_failure(call, write_app, command):
-    write_app(prelude="raise SystemExit(0)")
+    write_app(source="raise SystemExit(0)")
     assert "importing shop raised SystemExit: 0" in call(command).refusal
 
 
 def test_a_failed_import_gives_the_line_but_no_password(call, write_app):
-    write_app(prelude="raise OSError('cannot reach mysql://shop:hunter2@db/shop')")
+    write_app(source="raise OSError('cannot reach mysql://shop:hunter2@db/shop')")
     refusal = call("status").refusal
     assert "OSError: cannot reach mysql://shop:***@db/shop" in refusal and "shop.py, line 3" in refusal
     assert "hunter2" not in call("run", "mysql://shop:hunter2@db/shop").refusal

@@ -1,13 +1,14 @@
 import json
 import subprocess
 import sys
+import threading
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 from sqlalchemy import create_engine, inspect
 
-from tests.cli.jobs import Rates
+from tests.cli.jobs import Broken, Rates, Tasks
 from tests.support.databases import SERVERS
 
 
@@ -27,9 +28,10 @@ def test_check_passes_without_creating_tables(deadpool, engine, url):
     assert tables(url) == before
 
 
-def test_check_names_every_problem(call, write_app):
-    unpicklable = "job = Broken().using(isolation='process'); job.lock = threading.Lock()"
-    write_app("[job, Tasks()]", options="migrate=False", prelude=unpicklable)
+def test_check_names_every_problem(call, install_app):
+    unpicklable = Broken().using(isolation="process")
+    unpicklable.lock = threading.Lock()
+    install_app([unpicklable, Tasks()], migrate=False)
     result = call("check", "--json")
     pickling, own_tables, intent_table = json.loads(result.out)["problems"]
     assert result.code == 1
@@ -37,7 +39,7 @@ def test_check_names_every_problem(call, write_app):
 
 
 def test_migrate_creates_the_tables_that_check_asks_for(deadpool, call, write_app):
-    write_app("[Broken()]", options="migrate=False")
+    write_app([Broken()], migrate=False)
     assert "deadpool migrate" in call("check").refusal
     assert "up to date" in deadpool("migrate").ok
     assert call("check").err == ""

@@ -5,14 +5,15 @@ from datetime import UTC, datetime
 import pytest
 from sqlalchemy import text
 
-from deadpool import JobStatus
+from deadpool import Daily, JobStatus
+from tests.cli.jobs import Rates
 from tests.support.app import Task, add
 
-NIGHTLY = '[Rates().using(repeat=Daily("02:30", tz="Europe/Amsterdam"))]'
+NIGHTLY = [Rates().using(repeat=Daily("02:30", tz="Europe/Amsterdam"))]
 
 
 def test_status_as_json_is_a_list_of_job_statuses(deadpool, pool, engine, write_app):
-    write_app(prelude="print('starting up')")
+    write_app(source="print('starting up')")
     add(engine, Task, 3, job_due_at=datetime(2020, 1, 1, tzinfo=UTC))
     jobs = json.loads(deadpool("status", "--json").ok)
     assert [job["name"] for job in jobs] == ["Rates", "Broken", "Tasks"]

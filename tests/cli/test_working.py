@@ -2,9 +2,12 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 
 import httpx
 
+from deadpool import Job
+from tests.cli.jobs import Rates, Tasks
 from tests.support.app import Task, add, states
 from tests.support.waiting import reaches, until
 
@@ -48,21 +51,33 @@ def test_drain_shows_a_progress_bar_on_a_terminal_and_ends_with_a_summary(deadpo
 
 
 def test_run_keeps_the_applications_own_logging(deadpool, write_app, engine):
-    write_app(prelude="import logging; logging.basicConfig(level='INFO', format='ours: %(message)s')")
+    write_app(source="import logging; logging.basicConfig(level='INFO', format='ours: %(message)s')")
     assert {line.split()[0] for line in deadpool("run", "--drain").err.splitlines()} == {"ours:"}
 
 
-def test_threads_replaces_the_pools_number(call, write_app, pool):
-    meeting = "class Rates(Job):\n    concurrency = None\n    def perform(self, run): together.wait(30)"
-    write_app("[Rates()]", prelude=f"{meeting}\ntogether = threading.Barrier(3)", options="threads=1")
+def test_threads_replaces_the_pools_number(call, install_app, pool):
+    together = threading.Barrier(3)
+
+    class Meeting(Job):
+        name, concurrency = "Rates", None
+
+        def perform(self, run):
+            together.wait(30)
+
+    install_app([Meeting()], threads=1)
     for _ in range(3):
         pool.submit("Rates")
     assert call("run", "--drain", "--threads", 3).ok == "Finished: 3 done.\n"
 
 
-def test_only_leaves_other_jobs_alone_but_can_still_submit_them(call, write_app, pool, engine):
-    chain = "class Chain(Job):\n    name = 'Broken'\n    def perform(self, run): pool.submit('Rates')"
-    write_app("[Rates(), Chain(), Tasks()]", prelude=chain)
+def test_only_leaves_other_jobs_alone_but_can_still_submit_them(call, install_app, pool, engine):
+    class Chain(Job):
+        name = "Broken"
+
+        def perform(self, run):
+            application.submit("Rates")
+
+    application = install_app([Rates(), Chain(), Tasks()])
     add(engine, Task)
     pool.trigger("Broken")
     assert call("run", "--drain", "--only", "Broken").ok == "Finished: 1 done.\n"
@@ -70,11 +85,14 @@ def test_only_leaves_other_jobs_alone_but_can_still_submit_them(call, write_app,
     assert states(engine, Task) == {"pending": 1}
 
 
-def test_the_applications_own_stop_ends_a_worker_that_runs_only_some_jobs(call, write_app, pool):
-    last = (
-        "class Last(Job):\n    name = 'Rates'\n    def perform(self, run): threading.Thread(target=pool.stop).start()"
-    )
-    write_app("[Last(), Tasks()]", prelude=last)
+def test_the_applications_own_stop_ends_a_worker_that_runs_only_some_jobs(call, install_app, pool):
+    class Last(Job):
+        name = "Rates"
+
+        def perform(self, run):
+            threading.Thread(target=application.stop).start()
+
+    application = install_app([Last(), Tasks()])
     id = pool.trigger("Rates")
     assert call("run", "--only", "Rates").code == 0
     assert pool.get("Rates", id).state == "done"
