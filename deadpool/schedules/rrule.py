@@ -7,9 +7,9 @@ from heapq import merge
 from itertools import islice
 from zoneinfo import ZoneInfo
 
-from deadpool.schedules.icalendar import moment_text, parse_event, rule_line, rule_words
 from deadpool.schedules.instants import DAY, LAST, SECOND, ScheduleError, ascending, shifted, utc
-from deadpool.schedules.recurrence import Recurrence
+from deadpool.schedules.rrule_expand import Recurrence
+from deadpool.schedules.rrule_text import moment_text, parse_event, rule_line, rule_words
 from deadpool.schedules.text import clock_text, listed, rule_text
 from deadpool.schedules.wallclock import CALENDAR_CYCLE, EARLIEST, Day, Fold, Gap, WallClock
 from deadpool.schedules.zones import parse_zone, wall_in

@@ -12,7 +12,7 @@ from itertools import groupby
 
 from dateutil import rrule
 
-from deadpool.schedules.icalendar import Rule
+from deadpool.schedules.rrule_text import Rule
 from deadpool.schedules.wallclock import Day, times_of_day
 
 _SHORT_PERIODS = {"daily": 86_400, "hourly": 3600, "minutely": 60, "secondly": 1}  # In seconds.
