@@ -1,12 +1,11 @@
 """Time arithmetic: pure values that say when, with no clock and no I/O."""
 
-from deadpool.schedules.base import Schedule, anchored, following, zone_of
+from deadpool.schedules.base import Schedule, anchored, count_between, following, newest_between, zone_of
 from deadpool.schedules.calendars import Daily, Monthly, Weekly
 from deadpool.schedules.cron import Cron
 from deadpool.schedules.elapsed import Every, Once
 from deadpool.schedules.instants import ScheduleError, utc
 from deadpool.schedules.rrule import RRule
-from deadpool.schedules.windows import count_between, newest_between
 
 __all__ = [
     "Cron",

@@ -4,11 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, tzinfo
+from itertools import islice
 from typing import Literal
 
-from deadpool.schedules.instants import LAST, ScheduleError, utc
+from deadpool.schedules.instants import LAST, SECOND, ScheduleError, shifted, utc
 from deadpool.schedules.text import Weekdays
 from deadpool.schedules.zones import parse_zone
+
+_MOST_COUNTED = 100_000  # More than a day of seconds.
+_SPARE = 16  # Reading a few instants too many is cheaper than narrowing a window to the exact number.
 
 
 class Schedule(ABC):
@@ -28,7 +32,7 @@ class Schedule(ABC):
         """The instants after `start`, up to and including `end`, lazily and in UTC."""
         return walk(self, utc(start, "between's start"), utc(end, "between's end"))
 
-    # Combinations are schedules themselves, so their modules import this one and are imported late here.
+    # These methods build subclasses of Schedule. Their modules cannot be imported at the top, before Schedule exists.
 
     def __or__(self, other: "Schedule") -> "Schedule":
         """The instants of both schedules. One that they share occurs once."""
@@ -93,6 +97,14 @@ class Builtin(Schedule):
         """The wall times in `zone` that a gap turned into `instant`; empty when no gap played a part."""
         return set()
 
+    def _count_between(self, start: datetime, end: datetime) -> int | None:
+        """The number of instants in (start, end], or None if they have to be counted one by one."""
+        return None
+
+    def _falls_only_on(self, weekdays: Container[int]) -> bool:
+        """Whether every instant is known to fall on one of these weekdays. False if the schedule cannot tell."""
+        return False
+
     def next_after(self, instant: datetime) -> datetime | None:
         try:
             return next(self._between(utc(instant, "next_after's instant"), LAST), None)
@@ -133,6 +145,32 @@ def walk(schedule: Schedule, start: datetime, end: datetime) -> Iterator[datetim
     while start < end and (instant := following(schedule, start)) and instant <= end:
         yield instant
         start = instant
+
+
+def count_between(schedule: Schedule, start: datetime, end: datetime) -> tuple[int, bool]:
+    """How many instants are in (start, end], and whether that is exact and not just "at least"."""
+    start, end = utc(start, "start"), utc(end, "end")
+    if isinstance(schedule, Builtin) and is_builtin(schedule):
+        count = schedule._count_between(start, end)
+        if count is not None:
+            return count, True
+    count = sum(1 for _ in islice(walk(schedule, start, end), _MOST_COUNTED + 1))
+    return min(count, _MOST_COUNTED), count <= _MOST_COUNTED
+
+
+def newest_between(schedule: Schedule, start: datetime, end: datetime, limit: int) -> list[datetime]:
+    """The newest `limit` instants in (start, end], oldest first."""
+    start, end = utc(start, "start"), utc(end, "end")
+    newest: list[datetime] = []
+    width = SECOND
+    while end > start and (wanted := limit - len(newest)) > 0:
+        since = max(start, shifted(end, -width))
+        found = list(islice(walk(schedule, since, end), wanted + _SPARE))
+        if len(found) == wanted + _SPARE:  # The window reached into a dense stretch: do not read all of it.
+            width = (end - since) // 2
+        else:
+            newest, end, width = found[-wanted:] + newest, since, width * 2
+    return newest
 
 
 def own_zone(schedule: Schedule) -> tzinfo | None:

@@ -3,16 +3,12 @@
 from collections.abc import Container, Iterator
 from datetime import date, datetime, time, timedelta, tzinfo
 from heapq import merge
-from itertools import islice
 from threading import RLock
 
-from deadpool.schedules.base import Schedule, asked_for, walk, zone_of
-from deadpool.schedules.calendars import Weekly
+from deadpool.schedules.base import Builtin, Schedule, asked_for, walk, zone_of
 from deadpool.schedules.combinations import Refinement
-from deadpool.schedules.cron import Cron
-from deadpool.schedules.instants import DAY, TICK, ScheduleError, ascending, shifted
+from deadpool.schedules.instants import DAY, EARLIEST, TICK, ScheduleError, ascending, shifted
 from deadpool.schedules.text import WEEKDAYS, Weekdays, choice, listed, parse_weekdays
-from deadpool.schedules.wallclock import EARLIEST
 from deadpool.schedules.zones import change_between, first_instant, offset_at, wall_in
 
 _LONGEST_CLOSURE = 366  # Days in a row.
@@ -32,10 +28,8 @@ class BusinessDays(Refinement):
         self._roll = None if roll is None else choice(roll, ("next", "previous"), "on_business_days' roll")
         if len(self._weekend) == len(WEEKDAYS):
             raise ScheduleError(f"on_business_days' weekend is {weekend!r}, the whole week; leave a day open")
-        if not self._roll and isinstance(base, Weekly | Cron):
-            sample = islice(base._days(date(2000, 1, 1)), 50)
-            if all(day.weekday() in self._weekend for day, _ in sample):
-                raise ScheduleError(f"'{base}' never falls on a business day; change weekend= or give roll=")
+        if not self._roll and isinstance(base, Builtin) and base._falls_only_on(self._weekend):
+            raise ScheduleError(f"'{base}' never falls on a business day; change weekend= or give roll=")
 
     def _between(self, start: datetime, end: datetime) -> Iterator[datetime]:
         start, zone = max(start, EARLIEST), zone_of(self._base)

@@ -2,7 +2,7 @@
 
 import re
 from calendar import monthrange
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from datetime import date, tzinfo
 
 from deadpool.schedules.instants import DAY, ScheduleError
@@ -54,6 +54,9 @@ class Weekly(WallClock):
             if first.weekday() in self._weekdays:
                 yield first, self._times
             first += DAY
+
+    def _falls_only_on(self, weekdays: Container[int]) -> bool:
+        return all(day in weekdays for day in self._weekdays)
 
     def _arguments(self) -> str:
         days = ", ".join(repr(WEEKDAYS[day][:3].lower()) for day in self._weekdays)

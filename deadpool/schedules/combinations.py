@@ -8,10 +8,9 @@ from heapq import merge
 from inspect import iscoroutinefunction
 from itertools import chain, pairwise
 
-from deadpool.schedules.base import Builtin, Schedule, anchored, asked_for, own_zone, walk, zone_of
+from deadpool.schedules.base import Builtin, Schedule, anchored, asked_for, newest_between, own_zone, walk, zone_of
 from deadpool.schedules.instants import DAY, EPOCH, FIRST, LAST, TICK, ScheduleError, ascending, positive, shifted, utc
 from deadpool.schedules.text import duration_text, instant_text
-from deadpool.schedules.windows import newest_between
 
 # A predicate is opaque, so "never" can only mean "not for a very long time": one of these two.
 _MOST_REJECTED = 600_000  # Nearly a week of seconds, or over a year of minutes.

@@ -1,9 +1,10 @@
 """Cron expressions. cronsim reads the fields and finds the days."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from datetime import UTC, date, datetime, time, tzinfo
 from functools import lru_cache
+from itertools import islice
 
 from cronsim import CronSim, CronSimError
 
@@ -65,6 +66,10 @@ class Cron(WallClock):
         while day := _first_day(self._fields[3:], first):
             yield day, times
             first = day + DAY
+
+    def _falls_only_on(self, weekdays: Container[int]) -> bool:
+        sample = islice(self._days(date(2000, 1, 1)), 50)
+        return all(day.weekday() in weekdays for day, _ in sample)
 
     def _arguments(self) -> str:
         return f"{' '.join(self._fields)!r}, seconds=True" if self._seconds else repr(" ".join(self._fields[1:]))

@@ -52,6 +52,9 @@ class Every(Builtin):
             yield instant
             instant += self._interval
 
+    def _count_between(self, start: datetime, end: datetime) -> int:
+        return max(self._steps_to(end) - self._steps_to(start), 0)
+
     def _anchored(self, at: datetime) -> Schedule:
         twin = copy(self)
         twin._anchor = self._anchor or at

@@ -10,6 +10,7 @@ DAY = timedelta(days=1)
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 FIRST = datetime.min.replace(tzinfo=UTC)
 LAST = datetime.max.replace(tzinfo=UTC)
+EARLIEST = FIRST + 3 * DAY  # Leaves room to look a day back in any zone.
 
 
 class ScheduleError(ValueError):

@@ -7,11 +7,11 @@ from heapq import merge
 from itertools import islice
 from zoneinfo import ZoneInfo
 
-from deadpool.schedules.instants import DAY, LAST, SECOND, ScheduleError, ascending, shifted, utc
+from deadpool.schedules.instants import DAY, EARLIEST, LAST, SECOND, ScheduleError, ascending, shifted, utc
 from deadpool.schedules.rrule_expand import Recurrence
 from deadpool.schedules.rrule_text import moment_text, parse_event, rule_line, rule_words
 from deadpool.schedules.text import clock_text, listed, rule_text
-from deadpool.schedules.wallclock import CALENDAR_CYCLE, EARLIEST, Day, Fold, Gap, WallClock
+from deadpool.schedules.wallclock import CALENDAR_CYCLE, Day, Fold, Gap, WallClock
 from deadpool.schedules.zones import parse_zone, wall_in
 
 _MOST_COUNTED_DAYS = 100_000

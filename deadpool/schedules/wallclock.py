@@ -14,7 +14,7 @@ from itertools import takewhile
 from typing import Literal
 
 from deadpool.schedules.base import Builtin
-from deadpool.schedules.instants import DAY, FIRST, SECOND, TICK, ascending
+from deadpool.schedules.instants import EARLIEST, SECOND, TICK, ascending
 from deadpool.schedules.text import choice
 from deadpool.schedules.zones import (
     Change,
@@ -30,8 +30,6 @@ from deadpool.schedules.zones import (
 Gap = Literal["end", "shift", "skip"]
 Fold = Literal["first", "last", "both"]
 Day = tuple[date, Sequence[int]]  # A date, and its times as sorted seconds since midnight.
-
-EARLIEST = FIRST + 3 * DAY  # Leaves room to look a day back in any zone.
 
 _GAPS = {
     "end": "a missing time runs when the gap ends",
