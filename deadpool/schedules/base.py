@@ -1,4 +1,4 @@
-"""What a schedule is, and how any schedule is asked for its instants."""
+"""Schedule, and the functions that ask any schedule, built in or a user's, for its instants and its zone."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator
@@ -11,8 +11,8 @@ from deadpool.schedules.instants import LAST, SECOND, ScheduleError, shifted, ut
 from deadpool.schedules.text import Weekdays
 from deadpool.schedules.zones import parse_zone
 
-_MOST_COUNTED = 100_000  # More than a day of seconds.
-_SPARE = 16  # Reading a few instants too many is cheaper than narrowing a window to the exact number.
+_MOST_COUNTED = 100_000  # Enough for a whole day of a schedule that fires every second.
+_EXTRA_READ = 16  # Reading a few instants too many is cheaper than narrowing a range to the exact number.
 
 
 class Schedule(ABC):
@@ -70,12 +70,12 @@ class Schedule(ABC):
         return BusinessDays(self, holidays, weekend, roll)
 
     def __str__(self) -> str:
-        # The default repr holds an address, which differs from worker to worker.
+        # Workers compare this text to notice a changed schedule, so it must not hold the default repr's address.
         return type(self).__name__ if type(self).__repr__ is object.__repr__ else repr(self)
 
 
 class Builtin(Schedule):
-    """A schedule of ours. It yields runs of instants, which is far cheaper than a search for each."""
+    """The base of Deadpool's own schedules. Each yields a range's instants in one pass, not by a search for each."""
 
     __slots__ = ()
 
@@ -84,17 +84,22 @@ class Builtin(Schedule):
         """The instants in (start, end], in order. May overflow at the end of the calendar."""
 
     @abstractmethod
-    def _key(self) -> tuple[object, ...]:
-        """What two schedules of one class must share to be equal."""
+    def _compared_values(self) -> tuple[object, ...]:
+        """The values that `==` and `hash` use for two schedules of one class."""
 
     def _own_zone(self) -> tzinfo | None:
+        """The schedule's zone, or None if it has none."""
         return None
 
     def _anchored(self, at: datetime) -> Schedule:
+        """This schedule, with `at` as the anchor of each `Every` in it that has none."""
         return self
 
-    def _asked_for(self, instant: datetime, zone: tzinfo) -> set[datetime]:
-        """The wall times in `zone` that a gap turned into `instant`; empty when no gap played a part."""
+    def _intended_walls(self, instant: datetime, zone: tzinfo) -> set[datetime]:
+        """The wall times in `zone` that the rule named and a gap moved to `instant`, such as 02:30 for 03:00.
+
+        The set is empty when no gap played a part.
+        """
         return set()
 
     def _count_between(self, start: datetime, end: datetime) -> int | None:
@@ -112,19 +117,23 @@ class Builtin(Schedule):
             return None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Builtin) and type(other) is type(self) and other._key() == self._key()
+        return (
+            isinstance(other, Builtin)
+            and type(other) is type(self)
+            and other._compared_values() == self._compared_values()
+        )
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        return hash(self._compared_values())
 
 
 def is_builtin(schedule: Schedule) -> bool:
-    """False also for a user's subclass of one of ours that writes its own `next_after`."""
+    """Whether the schedule uses Builtin's `next_after`. If a user's subclass overrides it, `_between` is wrong."""
     return type(schedule).next_after is Builtin.next_after
 
 
 def following(schedule: Schedule, instant: datetime) -> datetime | None:
-    """Call `next_after`, and refuse an answer that would stall or mislead the caller."""
+    """The schedule's next instant, in UTC. Raises if `next_after` answers with a naive time, or one no later."""
     instant = utc(instant, "next_after's instant")
     answer = schedule.next_after(instant)
     if answer is None:
@@ -137,7 +146,7 @@ def following(schedule: Schedule, instant: datetime) -> datetime | None:
 
 
 def walk(schedule: Schedule, start: datetime, end: datetime) -> Iterator[datetime]:
-    """`between`, for bounds that are already in UTC."""
+    """The schedule's instants in (start, end], in order. Both bounds must already be in UTC."""
     if isinstance(schedule, Builtin) and is_builtin(schedule):
         with suppress(OverflowError):
             yield from schedule._between(start, end)
@@ -148,7 +157,7 @@ def walk(schedule: Schedule, start: datetime, end: datetime) -> Iterator[datetim
 
 
 def count_between(schedule: Schedule, start: datetime, end: datetime) -> tuple[int, bool]:
-    """How many instants are in (start, end], and whether that is exact and not just "at least"."""
+    """How many instants are in (start, end], and whether that number is exact. If not, it is a lower bound."""
     start, end = utc(start, "start"), utc(end, "end")
     if isinstance(schedule, Builtin) and is_builtin(schedule):
         count = schedule._count_between(start, end)
@@ -159,14 +168,17 @@ def count_between(schedule: Schedule, start: datetime, end: datetime) -> tuple[i
 
 
 def newest_between(schedule: Schedule, start: datetime, end: datetime, limit: int) -> list[datetime]:
-    """The newest `limit` instants in (start, end], oldest first."""
+    """The newest `limit` instants in (start, end], oldest first.
+
+    The search goes back from `end` in ranges that double in width, so a distant `start` costs little.
+    """
     start, end = utc(start, "start"), utc(end, "end")
     newest: list[datetime] = []
     width = SECOND
     while end > start and (wanted := limit - len(newest)) > 0:
         since = max(start, shifted(end, -width))
-        found = list(islice(walk(schedule, since, end), wanted + _SPARE))
-        if len(found) == wanted + _SPARE:  # The window reached into a dense stretch: do not read all of it.
+        found = list(islice(walk(schedule, since, end), wanted + _EXTRA_READ))
+        if len(found) == wanted + _EXTRA_READ:  # The range may hold millions more, so try its newer half.
             width = (end - since) // 2
         else:
             newest, end, width = found[-wanted:] + newest, since, width * 2
@@ -174,6 +186,7 @@ def newest_between(schedule: Schedule, start: datetime, end: datetime, limit: in
 
 
 def own_zone(schedule: Schedule) -> tzinfo | None:
+    """The zone that a schedule declares, or None. A user's schedule declares it as `tz`."""
     if isinstance(schedule, Builtin):
         return schedule._own_zone()
     zone = getattr(schedule, "tz", None)
@@ -185,8 +198,9 @@ def zone_of(schedule: Schedule) -> tzinfo:
     return own_zone(schedule) or UTC
 
 
-def asked_for(schedule: Schedule, instant: datetime, zone: tzinfo) -> set[datetime]:
-    return schedule._asked_for(instant, zone) if isinstance(schedule, Builtin) else set()
+def intended_walls(schedule: Schedule, instant: datetime, zone: tzinfo) -> set[datetime]:
+    """The wall times in `zone` that a gap moved to `instant`. A user's own schedule reports none."""
+    return schedule._intended_walls(instant, zone) if isinstance(schedule, Builtin) else set()
 
 
 def anchored(schedule: Schedule, at: datetime) -> Schedule:

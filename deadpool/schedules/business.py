@@ -5,25 +5,27 @@ from datetime import date, datetime, time, timedelta, tzinfo
 from heapq import merge
 from threading import RLock
 
-from deadpool.schedules.base import Builtin, Schedule, asked_for, walk, zone_of
+from deadpool.schedules.base import Builtin, Schedule, intended_walls, walk, zone_of
 from deadpool.schedules.combinations import Refinement
 from deadpool.schedules.instants import DAY, EARLIEST, TICK, ScheduleError, ascending, shifted
 from deadpool.schedules.text import WEEKDAYS, Weekdays, choice, listed, parse_weekdays
 from deadpool.schedules.zones import change_between, first_instant, offset_at, wall_in
 
-_LONGEST_CLOSURE = 366  # Days in a row.
-_MOST_DROPPED = 2000  # Closed days in a row that have instants, before we conclude that all of them are.
+_LONGEST_CLOSURE = 366  # More closed days in a row than this is an error.
+_MOST_DROPPED_DAYS = 2000  # If this many days with instants are closed, with no open one between, the search fails.
 
 # A container that fills itself on demand can answer "open" to one thread while another is still filling that year.
-_asking = RLock()
+_holidays_lock = RLock()
 
 
 class BusinessDays(Refinement):
+    """The schedule that `on_business_days` returns."""
+
     __slots__ = ("_holidays", "_roll", "_weekend")
 
     def __init__(self, base: Schedule, holidays: Container[date], weekend: Weekdays, roll: str | None) -> None:
         self._base = base
-        self._holidays = _checked(holidays)
+        self._holidays = _checked_holidays(holidays)
         self._weekend = parse_weekdays(weekend, "on_business_days' weekend")
         self._roll = None if roll is None else choice(roll, ("next", "previous"), "on_business_days' roll")
         if len(self._weekend) == len(WEEKDAYS):
@@ -35,8 +37,10 @@ class BusinessDays(Refinement):
         start, zone = max(start, EARLIEST), zone_of(self._base)
         horizon = shifted(end, (_LONGEST_CLOSURE + 2) * DAY) if self._roll == "previous" else end
         for day in self._open_days(start, horizon, zone):
-            own = walk(self._base, max(start, _dawn(day, zone) - TICK), min(end, _dawn(day + DAY, zone) - TICK))
-            rolled = (self._rolled(source, day, start, zone) for source in self._rolling_to(day))
+            own = walk(
+                self._base, max(start, _start_of_day(day, zone) - TICK), min(end, _start_of_day(day + DAY, zone) - TICK)
+            )
+            rolled = (self._rolled_instants(source, day, start, zone) for source in self._days_rolled_to(day))
             for instant in ascending(merge(own, *rolled), start):
                 if instant > end:
                     return
@@ -47,55 +51,61 @@ class BusinessDays(Refinement):
         """The open days, from about `start` on, that have instants of their own or rolled to them."""
         day, dropped = wall_in(start, zone).date(), 0
         if self._roll == "next":
-            day = min([day, *self._closed_run(day, -DAY)])
-        while instant := next(walk(self._base, _dawn(day, zone) - TICK, horizon), None):
+            day = min([day, *self._closed_days_beside(day, -DAY)])
+        while instant := next(walk(self._base, _start_of_day(day, zone) - TICK, horizon), None):
             day = max(day, wall_in(instant, zone).date())
             if self._roll or not self._is_closed(day):
                 step = -DAY if self._roll == "previous" else DAY
-                day += len(self._closed_run(day - step, step)) * step
+                day += len(self._closed_days_beside(day - step, step)) * step
                 yield day
-                day, dropped = max([day, *self._rolling_to(day)]), 0
-            elif (dropped := dropped + 1) > _MOST_DROPPED:
+                day, dropped = max([day, *self._days_rolled_to(day)]), 0
+            elif (dropped := dropped + 1) > _MOST_DROPPED_DAYS:
                 raise ScheduleError(f"'{self._base}' never falls on a business day; check the holidays or give roll=")
             day += DAY
 
-    def _rolling_to(self, day: date) -> list[date]:
-        return self._closed_run(day, -DAY if self._roll == "next" else DAY) if self._roll else []
+    def _days_rolled_to(self, day: date) -> list[date]:
+        """The closed days whose instants roll to the open day `day`."""
+        return self._closed_days_beside(day, -DAY if self._roll == "next" else DAY) if self._roll else []
 
-    def _closed_run(self, day: date, step: timedelta) -> list[date]:
-        """The closed days that adjoin `day` in one direction."""
-        run: list[date] = []
+    def _closed_days_beside(self, day: date, step: timedelta) -> list[date]:
+        """The closed days in a row just after `day`, or just before it if `step` is negative; nearest first."""
+        closed: list[date] = []
         while self._is_closed(day := day + step):
-            run.append(day)
-            if len(run) > _LONGEST_CLOSURE:
-                raise ScheduleError(f"'{self}' finds no open day within a year of {run[0]}; check the holidays")
-        return run
+            closed.append(day)
+            if len(closed) > _LONGEST_CLOSURE:
+                raise ScheduleError(f"'{self}' finds no open day within a year of {closed[0]}; check the holidays")
+        return closed
 
     def _is_closed(self, day: date) -> bool:
-        with _asking:
+        with _holidays_lock:
             return day.weekday() in self._weekend or day in self._holidays
 
-    def _rolled(self, source: date, target: date, start: datetime, zone: tzinfo) -> Iterator[datetime]:
-        """The instants of `source`, in order, at the same times of day on `target`."""
-        eve, last = _dawn(source, zone) - TICK, _dawn(source + DAY, zone) - TICK
-        since = max(eve, first_instant(wall_in(start, zone) - (target - source), zone))
+    def _rolled_instants(self, source: date, target: date, start: datetime, zone: tzinfo) -> Iterator[datetime]:
+        """The instants of the closed day `source`, in order, moved to the same times of day on `target`."""
+        before_day = _start_of_day(source, zone) - TICK
+        end_of_day = _start_of_day(source + DAY, zone) - TICK
+        since = max(before_day, first_instant(wall_in(start, zone) - (target - source), zone))
 
         def moved(wall: datetime) -> datetime:
             return first_instant(datetime.combine(target, wall.time()), zone)
 
-        def plainly(after: datetime, until: datetime) -> Iterator[datetime]:
+        def moved_range(after: datetime, until: datetime) -> Iterator[datetime]:
             return (moved(wall_in(at, zone)) for at in walk(self._base, max(after, since), until))
 
-        if offset_at(eve, zone) == offset_at(last, zone):
-            return plainly(eve, last)
+        if offset_at(before_day, zone) == offset_at(end_of_day, zone):
+            return moved_range(before_day, end_of_day)
         # Around a clock change, times of day are out of order, and 02:30 may have run at 03:00. It must roll as 02:30,
         # or it would not merge with the open day's own 02:30.
-        change = change_between(eve, last, zone)
-        early, late = max(eve, change.at - change.length - TICK), min(last, change.at + change.length)
-        asked = (asked_for(self._base, at, zone) or [wall_in(at, zone)] for at in walk(self._base, early, late))
-        return merge(plainly(eve, early), sorted(moved(wall) for walls in asked for wall in walls), plainly(late, last))
+        change = change_between(before_day, end_of_day, zone)
+        early, late = max(before_day, change.at - change.length - TICK), min(end_of_day, change.at + change.length)
+        intended = (intended_walls(self._base, at, zone) or [wall_in(at, zone)] for at in walk(self._base, early, late))
+        return merge(
+            moved_range(before_day, early),
+            sorted(moved(wall) for walls in intended for wall in walls),
+            moved_range(late, end_of_day),
+        )
 
-    def _key(self) -> tuple[object, ...]:
+    def _compared_values(self) -> tuple[object, ...]:
         return self._base, self._weekend, self._roll, self._holidays
 
     def __hash__(self) -> int:
@@ -111,15 +121,15 @@ class BusinessDays(Refinement):
         words = f"moved to the {self._roll} business day if closed" if self._roll else "on business days"
         if self._weekend != (5, 6):
             words += f" (weekend: {listed([WEEKDAYS[day] for day in self._weekend] or ['none'])})"
-        return self._after_base(words)
+        return self._text_with_base(words)
 
 
-def _dawn(day: date, zone: tzinfo) -> datetime:
+def _start_of_day(day: date, zone: tzinfo) -> datetime:
     return first_instant(datetime.combine(day, time()), zone)
 
 
-def _checked(holidays: Container[date]) -> Container[date]:
-    """Refuse what would never match a date. The container is kept, not copied: a lazy one starts out empty."""
+def _checked_holidays(holidays: Container[date]) -> Container[date]:
+    """Return `holidays`, or raise if it could never match a date. A copy of a lazy container would be empty."""
     if isinstance(holidays, str | bytes) or not isinstance(holidays, Container):
         raise ScheduleError(f"on_business_days' holidays is {holidays!r}; use a container of dates, such as a set")
     if isinstance(holidays, list | tuple | set | frozenset) or type(holidays) is dict:

@@ -7,7 +7,7 @@ from datetime import date, tzinfo
 
 from deadpool.schedules.instants import DAY, ScheduleError
 from deadpool.schedules.text import WEEKDAYS, Times, Weekdays, clock_text, listed, parse_times, parse_weekdays
-from deadpool.schedules.wallclock import Day, Fold, Gap, WallClock
+from deadpool.schedules.wallclock import DayTimes, Fold, Gap, WallClock
 
 
 class Daily(WallClock):
@@ -23,12 +23,12 @@ class Daily(WallClock):
         self._times = parse_times(times, "Daily's time")
         super().__init__(tz, gap, fold)
 
-    def _days(self, first: date) -> Iterator[Day]:
+    def _days(self, first: date) -> Iterator[DayTimes]:
         while True:
             yield first, self._times
             first += DAY
 
-    def _arguments(self) -> str:
+    def _repr_arguments(self) -> str:
         return ", ".join(repr(clock_text(time)) for time in self._times)
 
     def _words(self) -> str:
@@ -49,7 +49,7 @@ class Weekly(WallClock):
         self._times = parse_times(at, "Weekly's at")
         super().__init__(tz, gap, fold)
 
-    def _days(self, first: date) -> Iterator[Day]:
+    def _days(self, first: date) -> Iterator[DayTimes]:
         while True:
             if first.weekday() in self._weekdays:
                 yield first, self._times
@@ -58,7 +58,7 @@ class Weekly(WallClock):
     def _falls_only_on(self, weekdays: Container[int]) -> bool:
         return all(day in weekdays for day in self._weekdays)
 
-    def _arguments(self) -> str:
+    def _repr_arguments(self) -> str:
         days = ", ".join(repr(WEEKDAYS[day][:3].lower()) for day in self._weekdays)
         return f"{days}, at={', '.join(map(clock_text, self._times))!r}"
 
@@ -81,7 +81,7 @@ class Monthly(WallClock):
         self._times = parse_times(at, "Monthly's at")
         super().__init__(tz, gap, fold)
 
-    def _days(self, first: date) -> Iterator[Day]:
+    def _days(self, first: date) -> Iterator[DayTimes]:
         month = first.replace(day=1)
         while True:
             _, length = monthrange(month.year, month.month)
@@ -90,7 +90,7 @@ class Monthly(WallClock):
                 yield day, self._times
             month += length * DAY
 
-    def _arguments(self) -> str:
+    def _repr_arguments(self) -> str:
         return f"{self._day}, at={', '.join(map(clock_text, self._times))!r}"
 
     def _words(self) -> str:

@@ -8,16 +8,19 @@ from heapq import merge
 from inspect import iscoroutinefunction
 from itertools import chain, pairwise
 
-from deadpool.schedules.base import Builtin, Schedule, anchored, asked_for, newest_between, own_zone, walk, zone_of
+from deadpool.schedules.base import Builtin, Schedule, anchored, intended_walls, newest_between, own_zone, walk, zone_of
 from deadpool.schedules.instants import DAY, EPOCH, FIRST, LAST, TICK, ScheduleError, ascending, positive, shifted, utc
 from deadpool.schedules.text import duration_text, instant_text
 
-# A predicate is opaque, so "never" can only mean "not for a very long time": one of these two.
+# Without a limit, `only` would search for ever with a predicate that accepts nothing. It raises after _MOST_REJECTED
+# rejections in a row, or after _MANY_REJECTED that span more than _LONGEST_REJECTED.
 _MOST_REJECTED = 600_000  # Nearly a week of seconds, or over a year of minutes.
 _MANY_REJECTED, _LONGEST_REJECTED = 1000, 50 * 365 * DAY  # 29 February on a given weekday can take 40 years.
 
 
 class Union(Builtin):
+    """The schedule that `a | b` returns. Its zone is that of the first part that has one."""
+
     __slots__ = ("_parts",)
     _parts: tuple[Schedule, ...]
 
@@ -33,10 +36,10 @@ class Union(Builtin):
     def _anchored(self, at: datetime) -> Schedule:
         return Union(*(anchored(part, at) for part in self._parts))
 
-    def _asked_for(self, instant: datetime, zone: tzinfo) -> set[datetime]:
-        return {wall for part in self._parts for wall in asked_for(part, instant, zone)}
+    def _intended_walls(self, instant: datetime, zone: tzinfo) -> set[datetime]:
+        return {wall for part in self._parts for wall in intended_walls(part, instant, zone)}
 
-    def _key(self) -> tuple[object, ...]:
+    def _compared_values(self) -> tuple[object, ...]:
         return self._parts
 
     def __repr__(self) -> str:
@@ -47,7 +50,7 @@ class Union(Builtin):
 
 
 class Refinement(Builtin):
-    """One schedule with some of its instants dropped or moved."""
+    """A schedule that drops or moves the instants of one other schedule, its `_base`."""
 
     __slots__ = ("_base",)
     _base: Schedule
@@ -56,18 +59,20 @@ class Refinement(Builtin):
         return own_zone(self._base)
 
     def _anchored(self, at: datetime) -> Schedule:
-        twin = copy(self)
-        twin._base = anchored(self._base, at)
-        return twin
+        anchored_copy = copy(self)
+        anchored_copy._base = anchored(self._base, at)
+        return anchored_copy
 
-    def _asked_for(self, instant: datetime, zone: tzinfo) -> set[datetime]:
-        return asked_for(self._base, instant, zone)
+    def _intended_walls(self, instant: datetime, zone: tzinfo) -> set[datetime]:
+        return intended_walls(self._base, instant, zone)
 
-    def _after_base(self, words: str) -> str:
+    def _text_with_base(self, words: str) -> str:
         return f"({self._base}), {words}" if isinstance(self._base, Union) else f"{self._base}, {words}"
 
 
 class Only(Refinement):
+    """The schedule that `only` returns: the instants that a predicate accepts."""
+
     __slots__ = ("_predicate",)
 
     def __init__(self, base: Schedule, predicate: Callable[[datetime], object]) -> None:
@@ -89,7 +94,7 @@ class Only(Refinement):
                     "correct the predicate, start from a coarser schedule, or end the search with .during()"
                 )
 
-    def _key(self) -> tuple[object, ...]:
+    def _compared_values(self) -> tuple[object, ...]:
         return self._base, self._predicate
 
     def __repr__(self) -> str:
@@ -97,10 +102,12 @@ class Only(Refinement):
 
     def __str__(self) -> str:
         name = getattr(self._predicate, "__name__", "")
-        return self._after_base(f"only when {name if name.isidentifier() else 'a condition holds'}")
+        return self._text_with_base(f"only when {name if name.isidentifier() else 'a condition holds'}")
 
 
 class During(Refinement):
+    """The schedule that `during` returns: the instants between two bounds, both included."""
+
     __slots__ = ("_end", "_start")
 
     def __init__(self, base: Schedule, start: datetime | None, end: datetime | None) -> None:
@@ -116,7 +123,7 @@ class During(Refinement):
         start, end = max(start, shifted(self._start or FIRST, -TICK)), min(end, self._end or LAST)
         return walk(self._base, start, end) if start < end else iter(())
 
-    def _key(self) -> tuple[object, ...]:
+    def _compared_values(self) -> tuple[object, ...]:
         return self._base, self._start, self._end
 
     def __repr__(self) -> str:
@@ -124,11 +131,14 @@ class During(Refinement):
 
     def __str__(self) -> str:
         sides = {"from": self._start, "until": self._end}
-        return self._after_base(" ".join(f"{word} {instant_text(side)}" for word, side in sides.items() if side))
+        return self._text_with_base(" ".join(f"{word} {instant_text(side)}" for word, side in sides.items() if side))
 
 
 class Jitter(Refinement):
-    """No instant is delayed as far as the next, so they keep their order and no two become one."""
+    """The schedule that `jitter` returns: each instant, delayed by an amount that depends on its hash.
+
+    No instant is delayed as far as the next, so they keep their order and no two become one.
+    """
 
     __slots__ = ("_most",)
 
@@ -136,9 +146,10 @@ class Jitter(Refinement):
         self._base, self._most = base, positive(most, "jitter's most")
 
     def _between(self, start: datetime, end: datetime) -> Iterator[datetime]:
-        overdue = newest_between(self._base, shifted(start, -self._most), start, 1)
+        # The last instant before the range may be delayed into it.
+        previous = newest_between(self._base, shifted(start, -self._most), start, 1)
         ahead = walk(self._base, start, shifted(end, self._most))
-        for instant, successor in pairwise(chain(overdue, ahead, [LAST])):
+        for instant, successor in pairwise(chain(previous, ahead, [LAST])):
             delayed = self._delayed(instant, successor)
             if delayed > end:
                 return
@@ -153,21 +164,21 @@ class Jitter(Refinement):
 
     def _anchored(self, at: datetime) -> Schedule:
         base = anchored(self._base, at)
-        # The anchor stands for a run that has its time already. Delayed, it would come round as a second run.
+        # The job's first run is at the anchor itself. If that instant were kept and delayed, it would run again.
         return self if base == self._base else Jitter(base.during(shifted(at, TICK)), self._most)
 
-    def _key(self) -> tuple[object, ...]:
+    def _compared_values(self) -> tuple[object, ...]:
         return self._base, self._most
 
     def __repr__(self) -> str:
         return f"{self._base!r}.jitter({self._most!r})"
 
     def __str__(self) -> str:
-        return self._after_base(f"up to {duration_text(self._most)} later")
+        return self._text_with_base(f"up to {duration_text(self._most)} later")
 
 
 def leaves(schedule: Schedule) -> list[Schedule]:
-    """The schedules that a combination is made of, all the way down."""
+    """The schedules inside a combination that are not combinations themselves."""
     if isinstance(schedule, Union):
         return [leaf for part in schedule._parts for leaf in leaves(part)]
     return leaves(schedule._base) if isinstance(schedule, Refinement) else [schedule]

@@ -9,8 +9,8 @@ from itertools import islice
 from cronsim import CronSim, CronSimError
 
 from deadpool.schedules.instants import DAY, ScheduleError
-from deadpool.schedules.text import WEEKDAYS, listed, rule_text
-from deadpool.schedules.wallclock import Day, Fold, Gap, WallClock, times_of_day
+from deadpool.schedules.text import WEEKDAYS, checked_rule_text, listed
+from deadpool.schedules.wallclock import DayTimes, Fold, Gap, WallClock, times_of_day
 
 _FIELDS = {  # Name: how many values it has, and what they are.
     "second": (60, "0-59"),
@@ -31,7 +31,7 @@ _NICKNAMES = {
 }
 _MONTHS = "January February March April May June July August September October November December"
 _LONG_NAMES = re.compile("|".join([*WEEKDAYS, *_MONTHS.split()]).upper())
-_PROBE = datetime(2040, 1, 1)  # Late enough that only a zone's lasting rules apply.
+_SAMPLE_TIME = datetime(2040, 1, 1)  # Where trial searches start. Earlier, a zone's past rules could affect the answer.
 
 
 class Cron(WallClock):
@@ -54,14 +54,14 @@ class Cron(WallClock):
     ) -> None:
         if not isinstance(seconds, bool):
             raise ScheduleError(f"Cron's seconds is {seconds!r}; use True for six fields with the seconds first")
-        self._fields = _parse(rule_text(text, "Cron's text", "30 7 * * mon-fri"), seconds)
+        self._fields = _parse(checked_rule_text(text, "Cron's text", "30 7 * * mon-fri"), seconds)
         self._seconds = seconds
         real_time = self._fields[1].startswith("*") or self._fields[2].startswith("*")
         super().__init__(tz, gap, fold, ("skip", "both") if real_time else ("end", "first"))
-        if self.next_after(_PROBE.replace(tzinfo=UTC)) is None:
+        if self.next_after(_SAMPLE_TIME.replace(tzinfo=UTC)) is None:
             raise ScheduleError(f"Cron {text!r} never fires in {self._zone}; check its days against its months")
 
-    def _days(self, first: date) -> Iterator[Day]:
+    def _days(self, first: date) -> Iterator[DayTimes]:
         times = _times(*self._fields[:3])
         while day := _first_day(self._fields[3:], first):
             yield day, times
@@ -71,17 +71,17 @@ class Cron(WallClock):
         sample = islice(self._days(date(2000, 1, 1)), 50)
         return all(day.weekday() in weekdays for day, _ in sample)
 
-    def _arguments(self) -> str:
+    def _repr_arguments(self) -> str:
         return f"{' '.join(self._fields)!r}, seconds=True" if self._seconds else repr(" ".join(self._fields[1:]))
 
     def _words(self) -> str:
-        words = CronSim(" ".join(self._fields), _PROBE).explain()
+        words = CronSim(" ".join(self._fields), _SAMPLE_TIME).explain()
         return words[0].lower() + words[1:]
 
 
 @lru_cache(maxsize=1024)
 def _parse(text: str, seconds: bool) -> tuple[str, ...]:
-    """The six fields, in the spelling that cronsim reads."""
+    """Split an expression into six checked fields, seconds first, in the spelling that cronsim reads."""
     fields = re.sub(r",\s+", ",", text).upper().split()
     if text.startswith("@"):
         if text.lower() not in _NICKNAMES:
@@ -94,17 +94,18 @@ def _parse(text: str, seconds: bool) -> tuple[str, ...]:
         raise ScheduleError(f"Cron {text!r} has {len(fields)} fields; {fix}")
     elif not seconds:
         fields.insert(0, "0")
-    return tuple(_field(name, value, text) for name, value in zip(_FIELDS, fields, strict=True))
+    return tuple(_checked_field(name, value, text) for name, value in zip(_FIELDS, fields, strict=True))
 
 
-def _field(name: str, typed: str, text: str) -> str:
+def _checked_field(name: str, typed: str, text: str) -> str:
+    """Check one field of the expression `text`, and return it in the spelling that cronsim reads."""
     size, allowed = _FIELDS[name]
     problem = f"Cron {text!r}: the {name} field is {typed!r}"
     value = "*" if typed == "?" and name.startswith("day") else _LONG_NAMES.sub(lambda word: word[0][:3], typed)
     if name == "day-of-week":
         value = re.sub(r"\b(?!SUN|0+-)(\w+)-(?:SUN|0)\b", r"\1-7", value)
     try:
-        CronSim(" ".join(value if other == name else "*" for other in _FIELDS), _PROBE)
+        CronSim(" ".join(value if other == name else "*" for other in _FIELDS), _SAMPLE_TIME)
     except (CronSimError, ValueError, RecursionError):
         raise ScheduleError(f"{problem}; use {allowed}, with * for any, lists, rising ranges and /steps") from None
     if any(int(step) > size for step in re.findall(r"/(\d+)", value)):
@@ -114,14 +115,16 @@ def _field(name: str, typed: str, text: str) -> str:
 
 @lru_cache(maxsize=256)
 def _times(second: str, minute: str, hour: str) -> tuple[int, ...]:
-    parsed = CronSim(f"{second} {minute} {hour} * * *", _PROBE)
+    """The times of day that three fields allow, as sorted seconds since midnight."""
+    parsed = CronSim(f"{second} {minute} {hour} * * *", _SAMPLE_TIME)
     return times_of_day(frozenset(parsed.hours), frozenset(parsed.minutes), frozenset(parsed.seconds))
 
 
 @lru_cache(maxsize=4096)
 def _first_day(day_fields: tuple[str, ...], first: date) -> date | None:
-    eve = datetime.combine(first - DAY, time.max)
+    """The first day from `first` on that the three day fields allow, or None if there is none."""
+    before_first = datetime.combine(first - DAY, time.max)
     try:
-        return next(CronSim(" ".join(("0 0", *day_fields)), eve)).date()
+        return next(CronSim(" ".join(("0 0", *day_fields)), before_first)).date()
     except (StopIteration, CronSimError):  # Each field is valid alone, so the error means a day that no month has.
         return None

@@ -21,7 +21,7 @@ class Once(Builtin):
         if start < self._at <= end:
             yield self._at
 
-    def _key(self) -> tuple[object, ...]:
+    def _compared_values(self) -> tuple[object, ...]:
         return (self._at,)
 
     def __repr__(self) -> str:
@@ -44,6 +44,7 @@ class Every(Builtin):
         self._anchor = None if anchor is None else utc(anchor, "Every's anchor")
 
     def _steps_to(self, instant: datetime) -> int:
+        """The number of intervals from the anchor to `instant`, rounded down."""
         return (instant - (self._anchor or EPOCH)) // self._interval
 
     def _between(self, start: datetime, end: datetime) -> Iterator[datetime]:
@@ -56,11 +57,11 @@ class Every(Builtin):
         return max(self._steps_to(end) - self._steps_to(start), 0)
 
     def _anchored(self, at: datetime) -> Schedule:
-        twin = copy(self)
-        twin._anchor = self._anchor or at
-        return twin
+        anchored_copy = copy(self)
+        anchored_copy._anchor = self._anchor or at
+        return anchored_copy
 
-    def _key(self) -> tuple[object, ...]:
+    def _compared_values(self) -> tuple[object, ...]:
         return self._interval, self._anchor
 
     def __repr__(self) -> str:

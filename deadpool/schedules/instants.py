@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 
-TICK = timedelta(microseconds=1)
+TICK = timedelta(microseconds=1)  # The smallest step between two datetimes.
 SECOND = timedelta(seconds=1)
 DAY = timedelta(days=1)
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 FIRST = datetime.min.replace(tzinfo=UTC)
 LAST = datetime.max.replace(tzinfo=UTC)
-EARLIEST = FIRST + 3 * DAY  # Leaves room to look a day back in any zone.
+EARLIEST = FIRST + 3 * DAY  # Searches start no earlier, or looking a day back in some zone would overflow.
 
 
 class ScheduleError(ValueError):
@@ -18,7 +18,7 @@ class ScheduleError(ValueError):
 
 
 def utc(value: object, what: str) -> datetime:
-    """Convert an aware datetime to UTC. Anything else is refused under the name `what`."""
+    """Convert an aware datetime to UTC. Anything else raises an error that calls the value `what`."""
     if not isinstance(value, datetime):
         raise ScheduleError(f"{what} is {value!r}; use an aware datetime, such as datetime(2030, 1, 31, tzinfo=UTC)")
     if value.utcoffset() is None:
@@ -30,13 +30,14 @@ def utc(value: object, what: str) -> datetime:
 
 
 def positive(value: object, what: str) -> timedelta:
+    """Return `value` if it is a positive timedelta. Anything else raises an error that calls it `what`."""
     if not isinstance(value, timedelta) or value <= timedelta(0):
         raise ScheduleError(f"{what} is {value!r}; use a positive timedelta, such as timedelta(minutes=5)")
     return value
 
 
 def shifted(instant: datetime, by: timedelta) -> datetime:
-    """Add, stopping at either end of the calendar."""
+    """`instant + by`, or FIRST or LAST if that would overflow."""
     try:
         return instant + by
     except OverflowError:

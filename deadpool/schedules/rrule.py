@@ -1,4 +1,4 @@
-"""RFC 5545 recurrence rules: where one begins and ends, and the dates added to it and taken from it."""
+"""RRule: an RFC 5545 rule cut to its start and end, with its RDATEs added and its EXDATEs removed."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -8,10 +8,10 @@ from itertools import islice
 from zoneinfo import ZoneInfo
 
 from deadpool.schedules.instants import DAY, EARLIEST, LAST, SECOND, ScheduleError, ascending, shifted, utc
-from deadpool.schedules.rrule_expand import Recurrence
-from deadpool.schedules.rrule_text import moment_text, parse_event, rule_line, rule_words
-from deadpool.schedules.text import clock_text, listed, rule_text
-from deadpool.schedules.wallclock import CALENDAR_CYCLE, Day, Fold, Gap, WallClock
+from deadpool.schedules.rrule_expand import RuleExpander
+from deadpool.schedules.rrule_text import moment_text, parse_rule_set, rule_line, rule_words
+from deadpool.schedules.text import checked_rule_text, clock_text, listed
+from deadpool.schedules.wallclock import CALENDAR_CYCLE, DayTimes, Fold, Gap, WallClock
 from deadpool.schedules.zones import parse_zone, wall_in
 
 _MOST_COUNTED_DAYS = 100_000
@@ -25,7 +25,7 @@ class RRule(WallClock):
     change that, as they do for `Daily`.
     """
 
-    __slots__ = ("_added", "_last_wall", "_recurrence", "_removed", "_rule", "_start", "_until")
+    __slots__ = ("_added", "_expander", "_last_wall", "_removed", "_rule", "_start", "_until")
 
     def __init__(
         self,
@@ -36,31 +36,31 @@ class RRule(WallClock):
         gap: Gap | None = None,
         fold: Fold | None = None,
     ) -> None:
-        event = parse_event(rule_text(text, "RRule's text", "FREQ=WEEKLY;BYDAY=MO"))
-        starts = [*event.moments["DTSTART"], *([] if start is None else [start])]
+        rule_set = parse_rule_set(checked_rule_text(text, "RRule's text", "FREQ=WEEKLY;BYDAY=MO"))
+        starts = [*rule_set.moments["DTSTART"], *([] if start is None else [start])]
         super().__init__(_zone_for(tz, starts), gap, fold, ("shift", "first"))
-        self._rule, self._start = event.rule, _one_start(starts, self._zone)
-        self._recurrence = Recurrence(self._rule, self._start)
-        self._added = tuple(sorted(set(map(self._resolved, event.moments["RDATE"]))))
-        self._removed = frozenset(map(self._excluded, event.moments["EXDATE"]))
-        self._last_wall, self._until = self._end()
-        if not any(self._pattern(self._start.date(), self._start.year + CALENDAR_CYCLE)):
+        self._rule, self._start = rule_set.rule, _one_start(starts, self._zone)
+        self._expander = RuleExpander(self._rule, self._start)
+        self._added = tuple(sorted(set(map(self._rdate_instant, rule_set.moments["RDATE"]))))
+        self._removed = frozenset(map(self._exdate_value, rule_set.moments["EXDATE"]))
+        self._last_wall, self._until = self._until_bounds()
+        if not any(self._bounded_days(self._start.date(), self._start.year + CALENDAR_CYCLE)):
             raise ScheduleError(f"RRule {rule_line(self._rule)!r} never fires from {self._start}; check its parts")
         if self._rule.count:
-            self._last_wall = self._counted_end(self._rule.count)
+            self._last_wall = self._last_counted_wall(self._rule.count)
         if self.next_after(EARLIEST) is None:
             raise ScheduleError(f"RRule {self._text()!r} never fires from {self._start}; check its end and exclusions")
 
-    def _end(self) -> tuple[datetime, datetime]:
+    def _until_bounds(self) -> tuple[datetime, datetime]:
         """The last wall time and the last instant that UNTIL allows."""
         until = self._rule.until or date.max
         if not isinstance(until, datetime):
             return datetime.combine(until, time.max), LAST
         return (shifted(until, DAY).replace(tzinfo=None), until) if until.tzinfo else (until, LAST)
 
-    def _counted_end(self, count: int) -> datetime:
+    def _last_counted_wall(self, count: int) -> datetime:
         """The wall time of the last of `count` occurrences, found once so that no search has to count."""
-        days = self._pattern(self._start.date(), MAXYEAR)
+        days = self._bounded_days(self._start.date(), MAXYEAR)
         for day, times in islice(days, _MOST_COUNTED_DAYS):
             if count <= len(times):
                 return datetime.combine(day, time()) + times[count - 1] * SECOND
@@ -69,21 +69,21 @@ class RRule(WallClock):
             raise ScheduleError(f"RRule's COUNT={self._rule.count} lasts for centuries; leave COUNT out for no end")
         return datetime.max
 
-    def _pattern(self, first: date, last_year: int) -> Iterator[Day]:
+    def _bounded_days(self, first: date, last_year: int) -> Iterator[DayTimes]:
         """The rule's days and times, cut to its start and its last wall time."""
         start, last = self._start, self._last_wall
-        for day, times in self._recurrence.days(max(first, start.date()), min(last_year, last.year)):
+        for day, times in self._expander.days(max(first, start.date()), min(last_year, last.year)):
             if day > last.date():
                 return
             if day == start.date():
-                times = times[bisect_left(times, _seconds(start)) :]
+                times = times[bisect_left(times, _seconds_since_midnight(start)) :]
             if day == last.date():
-                times = times[: bisect_right(times, _seconds(last))]
+                times = times[: bisect_right(times, _seconds_since_midnight(last))]
             if times:
                 yield day, times
 
-    def _days(self, first: date) -> Iterator[Day]:
-        return (day for day in self._pattern(first, MAXYEAR) if day[0] not in self._removed)
+    def _days(self, first: date) -> Iterator[DayTimes]:
+        return (day for day in self._bounded_days(first, MAXYEAR) if day[0] not in self._removed)
 
     def _walls(self, since: datetime) -> Iterator[datetime]:
         return (wall for wall in super()._walls(since) if wall not in self._removed)
@@ -96,15 +96,16 @@ class RRule(WallClock):
         return (instant for instant in instants if instant not in self._removed)
 
     def _is_kept(self, instant: datetime) -> bool:
+        """Whether no EXDATE names the instant's wall time or its day."""
         wall = wall_in(instant, self._zone)
         return wall not in self._removed and wall.date() not in self._removed
 
-    def _resolved(self, moment: date) -> datetime:
+    def _rdate_instant(self, moment: date) -> datetime:
         """The instant of an RDATE. A bare date takes the start's time of day."""
         at = moment if isinstance(moment, datetime) else datetime.combine(moment, self._start.time())
         return utc(at.replace(tzinfo=at.tzinfo or self._zone), "RRule's RDATE")
 
-    def _excluded(self, moment: date) -> date:
+    def _exdate_value(self, moment: date) -> date:
         """An EXDATE as a whole day, a wall time of this zone, or an instant."""
         if not isinstance(moment, datetime) or not moment.tzinfo:
             return moment
@@ -115,11 +116,14 @@ class RRule(WallClock):
         lines = (f"{name}:{','.join(sorted(map(moment_text, values)))}" for name, values in dates.items() if values)
         return "\n".join([rule_line(self._rule), *lines])
 
-    def _arguments(self) -> str:
+    def _repr_arguments(self) -> str:
         return f"{self._text()!r}, start={self._start!r}"
 
     def _words(self) -> str:
-        words = [rule_words(self._rule), f"from {self._start.date()} {clock_text(_seconds(self._start))}"]
+        words = [
+            rule_words(self._rule),
+            f"from {self._start.date()} {clock_text(_seconds_since_midnight(self._start))}",
+        ]
         if self._rule.until:
             words.append(f"until {self._rule.until}".replace("+00:00", " UTC"))
         if self._rule.count:
@@ -130,12 +134,12 @@ class RRule(WallClock):
         return ", ".join(words)
 
 
-def _seconds(wall: datetime) -> int:
+def _seconds_since_midnight(wall: datetime) -> int:
     return wall.hour * 3600 + wall.minute * 60 + wall.second
 
 
 def _zone_for(tz: object, starts: list[date]) -> tzinfo:
-    """`tz`, or else the start's zone. A start in UTC or at a fixed offset contradicts no `tz`."""
+    """The rule's zone: `tz`, or else the start's. Raises if the start is in another named zone, other than UTC."""
     own = [start.tzinfo for start in starts if isinstance(start, datetime) and start.tzinfo]
     if not starts:
         raise ScheduleError("RRule's start is missing; give start=datetime(...) or a DTSTART line, so workers agree")
@@ -147,13 +151,14 @@ def _zone_for(tz: object, starts: list[date]) -> tzinfo:
 
 
 def _one_start(starts: list[date], zone: tzinfo) -> datetime:
-    walls = sorted({_wall(start, zone) for start in starts})
+    """The rule's start as a wall time. Raises if `start=` and the DTSTART lines disagree."""
+    walls = sorted({_start_wall(start, zone) for start in starts})
     if len(walls) > 1:
         raise ScheduleError(f"RRule starts at {listed(map(str, walls))}; give one start= or one DTSTART line")
     return walls[0]
 
 
-def _wall(start: date, zone: tzinfo) -> datetime:
+def _start_wall(start: date, zone: tzinfo) -> datetime:
     if not isinstance(start, date):
         raise ScheduleError(f"RRule's start is {start!r}; use a datetime, such as datetime(2030, 1, 31, 9, 0)")
     at = start if isinstance(start, datetime) else datetime.combine(start, time())

@@ -1,4 +1,4 @@
-"""Expanding an RRULE into days and times, from any date, without walking there from its start.
+"""Expands an RRULE into days and times from any date, without stepping through those since its start.
 
 dateutil says which days of one year pass the BY... filters. Asked for more, it walks from DTSTART on every call and
 searches up to the year 9999 for a day that cannot exist. So INTERVAL, BYSETPOS and the times are arithmetic here.
@@ -13,33 +13,40 @@ from itertools import groupby
 from dateutil import rrule
 
 from deadpool.schedules.rrule_text import Rule
-from deadpool.schedules.wallclock import Day, times_of_day
+from deadpool.schedules.wallclock import DayTimes, times_of_day
 
 _SHORT_PERIODS = {"daily": 86_400, "hourly": 3600, "minutely": 60, "secondly": 1}  # In seconds.
 _TIME_PARTS = (("BYHOUR", 3600, 24), ("BYMINUTE", 60, 60), ("BYSECOND", 1, 60))  # Name, seconds in one, how many.
 
 
-class Recurrence:
-    """The pattern of a rule, with no beginning or end. A *period* is one unit of its FREQ."""
+class RuleExpander:
+    """Yields the days and times that a rule matches. RRule then cuts them to the rule's start and end.
+
+    A *period* is one unit of the rule's FREQ. It is *short* if it is a day or less, and otherwise *long*.
+    """
 
     def __init__(self, rule: Rule, start: datetime) -> None:
         self._rule, self._start = rule, start
-        self._period = _SHORT_PERIODS.get(rule.frequency, 0)
-        self._years: dict[tuple[int, bool, bool], list[int]] = {}
-        self._picks: dict[int, dict[int, list[int]]] = {}
+        self._period_seconds = _SHORT_PERIODS.get(rule.frequency, 0)
+        self._days_by_year_kind: dict[tuple[int, bool, bool], list[int]] = {}
+        self._kept_by_day_count: dict[int, dict[int, list[int]]] = {}
         self._times = self._candidate_times()
-        self._phases = self._times_by_phase() if self._period else {}
+        self._phases = self._times_by_phase() if self._period_seconds else {}
 
-    def days(self, first: date, last_year: int) -> Iterator[Day]:
-        if self._period:
+    def days(self, first: date, last_year: int) -> Iterator[DayTimes]:
+        """The matching days with their times, from `first` until at least the end of `last_year`."""
+        if self._period_seconds:
             return self._short_period_days(first, last_year)
         return (day for day in self._long_period_days(first, last_year) if day[0] >= first)
 
     def _candidate_times(self) -> Sequence[int]:
-        """A part that is finer than FREQ and not given comes from the start. A coarser one allows any value."""
+        """The times of day that BYHOUR, BYMINUTE and BYSECOND allow, before INTERVAL and BYSETPOS apply.
+
+        A missing part takes the start's value if its unit is finer than FREQ, and otherwise allows any value.
+        """
         start = self._start
         hours, minutes, seconds = (
-            frozenset(self._rule.by.get(name) or (range(values) if 0 < self._period <= length else [implied]))
+            frozenset(self._rule.by.get(name) or (range(values) if 0 < self._period_seconds <= length else [implied]))
             for (name, length, values), implied in zip(
                 _TIME_PARTS, (start.hour, start.minute, start.second), strict=True
             )
@@ -47,51 +54,60 @@ class Recurrence:
         return times_of_day(hours, minutes, seconds)
 
     def _times_by_phase(self) -> dict[int, list[int]]:
-        """The times of a day, under the first period of that day that INTERVAL lands on."""
-        size = bisect_left(self._times, (self._times[0] // self._period + 1) * self._period)  # The same in each period.
+        """The times of a day for each *phase*: the index of the day's first period that INTERVAL selects.
+
+        With FREQ=HOURLY;INTERVAL=5, a day of phase 2 has the times in hours 2, 7, 12, 17 and 22.
+        """
+        # Every period that has candidate times has equally many, so count those of the first.
+        size = bisect_left(self._times, (self._times[0] // self._period_seconds + 1) * self._period_seconds)
         positions = self._positions(size)
         phases: dict[int, list[int]] = {}
         for index in range(0, len(self._times), size):
-            times = phases.setdefault(self._times[index] // self._period % self._rule.interval, [])
+            times = phases.setdefault(self._times[index] // self._period_seconds % self._rule.interval, [])
             times += [self._times[index + position] for position in positions]
         return phases
 
-    def _short_period_days(self, first: date, last_year: int) -> Iterator[Day]:
-        start, per_day = self._start, 86_400 // self._period
-        origin = (start.toordinal() * 86_400 + start.hour * 3600 + start.minute * 60 + start.second) // self._period
+    def _short_period_days(self, first: date, last_year: int) -> Iterator[DayTimes]:
+        start, per_day = self._start, 86_400 // self._period_seconds
+        origin = (
+            start.toordinal() * 86_400 + start.hour * 3600 + start.minute * 60 + start.second
+        ) // self._period_seconds
         for day in self._filtered_days(first, last_year):
             if times := self._phases.get((origin - day.toordinal() * per_day) % self._rule.interval):
                 yield day, times
 
-    def _long_period_days(self, first: date, last_year: int) -> Iterator[Day]:
+    def _long_period_days(self, first: date, last_year: int) -> Iterator[DayTimes]:
         origin = self._period_of(self._start.date())
-        counted = "BYSETPOS" in self._rule.by  # Positions count within a whole period, also its days before `first`.
-        days = self._filtered_days(self._period_start(first) if counted else first, min(last_year + 1, MAXYEAR))
+        has_positions = "BYSETPOS" in self._rule.by
+        # BYSETPOS counts within a whole period, so leaving out its days before `first` would shift the positions.
+        since = self._period_start(first) if has_positions else first
+        days = self._filtered_days(since, min(last_year + 1, MAXYEAR))
         for period, group in groupby(days, self._period_of):
             if (period - origin) % self._rule.interval:
                 continue
-            if counted:
+            if has_positions:
                 whole = list(group)
-                yield from ((whole[index], times) for index, times in self._picked(len(whole)).items())
+                yield from ((whole[index], times) for index, times in self._kept_times(len(whole)).items())
             else:
                 yield from ((day, self._times) for day in group)
 
-    def _picked(self, days: int) -> dict[int, list[int]]:
-        """What BYSETPOS keeps of a period with this many days: times, under the index of their day."""
-        if days not in self._picks:
-            picks: dict[int, list[int]] = {}
+    def _kept_times(self, days: int) -> dict[int, list[int]]:
+        """The times that BYSETPOS keeps in a period with this many matching days, by the index of their day."""
+        if days not in self._kept_by_day_count:
+            kept: dict[int, list[int]] = {}
             for position in self._positions(days * len(self._times)):
                 day, time = divmod(position, len(self._times))
-                picks.setdefault(day, []).append(self._times[time])
-            self._picks[days] = picks
-        return self._picks[days]
+                kept.setdefault(day, []).append(self._times[time])
+            self._kept_by_day_count[days] = kept
+        return self._kept_by_day_count[days]
 
     def _positions(self, size: int) -> list[int]:
-        """The indexes that BYSETPOS keeps of this many."""
+        """The indexes that BYSETPOS keeps in a list of `size` candidates; all of them if the rule has none."""
         positions = self._rule.by.get("BYSETPOS", range(1, size + 1))
         return sorted({at - 1 if at > 0 else size + at for at in positions if abs(at) <= size})
 
     def _period_of(self, day: date) -> int:
+        """The serial number of the week, month or year that `day` is in."""
         if self._rule.frequency == "weekly":
             return (day.toordinal() - 1 - self._rule.week_start) // 7
         return day.year * 12 + day.month if self._rule.frequency == "monthly" else day.year
@@ -102,20 +118,21 @@ class Recurrence:
         return day.replace(day=1) if self._rule.frequency == "monthly" else day.replace(month=1, day=1)
 
     def _filtered_days(self, first: date, last_year: int) -> Iterator[date]:
+        """The days that pass the BY... filters, from `first` to the end of `last_year`."""
         for year in range(first.year, last_year + 1):
             new_year = date(year, 1, 1)
             kind = new_year.weekday(), isleap(year), isleap(year - 1)  # Years of one kind have the same calendar.
-            if kind not in self._years:
-                self._years[kind] = self._filter_year(2000 + year % 400)
-            offsets, base = self._years[kind], new_year.toordinal()
+            if kind not in self._days_by_year_kind:
+                self._days_by_year_kind[kind] = self._filter_year(2000 + year % 400)
+            offsets, base = self._days_by_year_kind[kind], new_year.toordinal()
             for offset in offsets[bisect_left(offsets, first.toordinal() - base) :]:
                 yield date.fromordinal(base + offset)
 
     def _filter_year(self, year: int) -> list[int]:
         """The days of a year that pass the filters, counted from 1 January."""
         by, weekdays = self._filters()
-        each = [rrule.weekday(day) for day, which in weekdays if not which]
-        numbered = [rrule.weekday(day, which) for day, which in weekdays if which]
+        each = [rrule.weekday(day) for day, ordinal in weekdays if not ordinal]
+        numbered = [rrule.weekday(day, ordinal) for day, ordinal in weekdays if ordinal]
         new_year = datetime(year, 1, 1)
         days = (
             rrule.rrule(
@@ -135,7 +152,7 @@ class Recurrence:
         return sorted({(day - new_year).days for group in days for day in group})
 
     def _filters(self) -> tuple[dict[str, Sequence[int]], Sequence[tuple[int, int]]]:
-        """The rule's filters, with those that it implies through its start."""
+        """The rule's BY... filters and weekdays. A rule that names no day takes its day from its start."""
         rule, start = self._rule, self._start
         implied: dict[str, Sequence[int]] = {}
         weekdays = rule.weekdays or [(day, 0) for day in range(7)]
@@ -144,6 +161,6 @@ class Recurrence:
         if not rule.weekdays and rule.by.keys().isdisjoint(("BYMONTHDAY", "BYYEARDAY", "BYWEEKNO")):
             if rule.frequency == "weekly":
                 weekdays = [(start.weekday(), 0)]
-            elif not self._period:
+            elif not self._period_seconds:
                 implied = {"BYMONTH": [start.month], "BYMONTHDAY": [start.day]} | implied
         return implied | rule.by, weekdays

@@ -1,4 +1,7 @@
-"""RFC 5545 text, read and written. dateutil's reader can drop a zone, and accepts rules that make no sense."""
+"""Reads and writes RFC 5545 text.
+
+dateutil's reader is not used, because it can drop a zone and accepts rules that make no sense.
+"""
 
 import re
 from dataclasses import dataclass
@@ -46,19 +49,19 @@ class Rule:
     count: int | None
     until: date | None
     week_start: int
-    weekdays: tuple[tuple[int, int], ...]  # (day, which one of them); 0 means each.
-    by: dict[str, tuple[int, ...]]
+    weekdays: tuple[tuple[int, int], ...]  # BYDAY as (weekday, ordinal): -1FR is (4, -1), FR is (4, 0).
+    by: dict[str, tuple[int, ...]]  # The other BY... parts, by name.
 
 
 @dataclass
-class Event:
-    """A rule with the lines that go with it. A moment is a date, a wall time, or an aware datetime."""
+class RuleSet:
+    """A rule with its DTSTART, RDATE and EXDATE *moments*, each a date, a wall time or an aware datetime."""
 
     rule: Rule
-    moments: dict[str, list[date]]  # Under DTSTART, RDATE and EXDATE.
+    moments: dict[str, list[date]]  # By the name of their line.
 
 
-def parse_event(text: str) -> Event:
+def parse_rule_set(text: str) -> RuleSet:
     rules: list[Rule] = []
     moments: dict[str, list[date]] = {"DTSTART": [], "RDATE": [], "EXDATE": []}
     for folded in _LINE_BREAK.split("\n".join(text.splitlines())):
@@ -73,7 +76,7 @@ def parse_event(text: str) -> Event:
             raise ScheduleError(f"RRule has the line {line[:80]!r}; keep only RRULE, DTSTART, RDATE and EXDATE lines")
     if len(rules) != 1:
         raise ScheduleError(f"RRule has {len(rules)} rules; give one, such as 'FREQ=DAILY', and join RRules with |")
-    return Event(rules[0], moments)
+    return RuleSet(rules[0], moments)
 
 
 def _moments(name: str, parameters: list[str], values: str) -> list[date]:
@@ -84,7 +87,8 @@ def _moments(name: str, parameters: list[str], values: str) -> list[date]:
             zone = parse_zone(value.strip().strip('"'), f"RRule's {name} TZID")
         elif key.strip().upper() != "VALUE":
             raise ScheduleError(f"RRule's {name} has the parameter {parameter!r}; keep only TZID and VALUE")
-    moments = [_moment(name, value.partition("/")[0]) for value in values.split(",")]  # A period counts by its start.
+    # Of a period, written as start/end, only the start is used.
+    moments = [_moment(name, value.partition("/")[0]) for value in values.split(",")]
     return [at.replace(tzinfo=at.tzinfo or zone) if isinstance(at, datetime) else at for at in moments]
 
 
@@ -140,7 +144,7 @@ def _weekday(text: str) -> tuple[int, int]:
 def _refuse_contradictions(rule: Rule, parts: dict[str, str]) -> None:
     if rule.count and rule.until:
         raise ScheduleError(f"RRule has both COUNT={parts['COUNT']} and UNTIL={parts['UNTIL']}; keep one")
-    furthest = max((abs(which) for _, which in rule.weekdays), default=0)
+    furthest = max((abs(ordinal) for _, ordinal in rule.weekdays), default=0)
     if furthest and rule.frequency not in ("monthly", "yearly"):
         raise ScheduleError(f"RRule's BYDAY is {parts['BYDAY']!r}; a numbered day needs FREQ=MONTHLY or FREQ=YEARLY")
     if furthest > 5 and (rule.frequency == "monthly" or "BYMONTH" in rule.by):
@@ -152,28 +156,29 @@ def moment_text(moment: date) -> str:
 
 
 def rule_line(rule: Rule) -> str:
-    """The rule in one spelling, so that equal rules have equal text."""
+    """The rule as RRULE text. Equal rules must give equal text, because RRule's equality compares it."""
     parts = {
         "FREQ": rule.frequency.upper(),
         "INTERVAL": rule.interval > 1 and rule.interval,
         "COUNT": rule.count,
         "UNTIL": rule.until and moment_text(rule.until),
         "WKST": rule.week_start and DAY_CODES[rule.week_start],
-        "BYDAY": ",".join(f"{which or ''}{DAY_CODES[day]}" for day, which in rule.weekdays),
+        "BYDAY": ",".join(f"{ordinal or ''}{DAY_CODES[day]}" for day, ordinal in rule.weekdays),
     } | {name: ",".join(map(str, numbers)) for name, numbers in rule.by.items()}
     return ";".join(f"{name}={value}" for name, value in parts.items() if value)
 
 
 def rule_words(rule: Rule) -> str:
+    """The rule in English, such as "every month on the last Friday"."""
     unit = "day" if rule.frequency == "daily" else rule.frequency.removesuffix("ly")
     words = [f"every {unit}" if rule.interval == 1 else f"every {rule.interval} {unit}s"]
     if rule.weekdays:
-        words.append("on " + listed(_day_words(day, which) for day, which in rule.weekdays))
+        words.append("on " + listed(_day_words(day, ordinal) for day, ordinal in rule.weekdays))
     words += [f"{label} {listed(map(str, rule.by[name]))}" for name, label in _PART_WORDS.items() if name in rule.by]
     return " ".join(words)
 
 
-def _day_words(day: int, which: int) -> str:
-    if which == -1:
+def _day_words(day: int, ordinal: int) -> str:
+    if ordinal == -1:
         return f"the last {WEEKDAYS[day]}"
-    return f"{WEEKDAYS[day]} no. {abs(which)}" + " from the end" * (which < 0) if which else WEEKDAYS[day]
+    return f"{WEEKDAYS[day]} no. {abs(ordinal)}" + " from the end" * (ordinal < 0) if ordinal else WEEKDAYS[day]

@@ -1,4 +1,6 @@
-"""The one place where wall times become instants, through gaps and folds.
+"""WallClock, which turns a rule's wall times into instants.
+
+A *wall time* is what a clock in the zone reads. A clock change skips some (a *gap*) or repeats some (a *fold*).
 
 Subclasses name days and times of day and never see a zone. Python ignores `fold` when it compares two times of one
 zone, so arithmetic on aware local times can go backwards.
@@ -19,7 +21,7 @@ from deadpool.schedules.text import choice
 from deadpool.schedules.zones import (
     Change,
     change_around,
-    change_over,
+    change_at_wall,
     instant_at,
     offsets_of,
     parse_zone,
@@ -29,7 +31,7 @@ from deadpool.schedules.zones import (
 
 Gap = Literal["end", "shift", "skip"]
 Fold = Literal["first", "last", "both"]
-Day = tuple[date, Sequence[int]]  # A date, and its times as sorted seconds since midnight.
+DayTimes = tuple[date, Sequence[int]]  # A date, and its times as sorted seconds since midnight.
 
 _GAPS = {
     "end": "a missing time runs when the gap ends",
@@ -41,30 +43,32 @@ _FOLDS = {
     "last": "a repeated time runs the second time",
     "both": "a repeated time runs twice",
 }
-CALENDAR_CYCLE = 400  # Years. What does not happen in that many, or in that many gaps, never does.
+# The calendar repeats after this many years. A search that finds nothing in as many years, or in as many clock changes
+# in a row, ends there; otherwise it would go on to the year 9999.
+CALENDAR_CYCLE = 400
 
 
 class WallClock(Builtin):
     """A schedule that follows the clocks of a zone."""
 
-    __slots__ = ("_fold", "_gap", "_usual", "_zone")
+    __slots__ = ("_defaults", "_fold", "_gap", "_zone")
 
     def __init__(
-        self, tz: object, gap: Gap | None, fold: Fold | None, usual: tuple[Gap, Fold] = ("end", "first")
+        self, tz: object, gap: Gap | None, fold: Fold | None, defaults: tuple[Gap, Fold] = ("end", "first")
     ) -> None:
         name = type(self).__name__
         self._zone = parse_zone(tz, f"{name}'s tz")
-        self._gap = usual[0] if gap is None else choice(gap, tuple(_GAPS), f"{name}'s gap")
-        self._fold = usual[1] if fold is None else choice(fold, tuple(_FOLDS), f"{name}'s fold")
-        self._usual = usual
+        self._gap = defaults[0] if gap is None else choice(gap, tuple(_GAPS), f"{name}'s gap")
+        self._fold = defaults[1] if fold is None else choice(fold, tuple(_FOLDS), f"{name}'s fold")
+        self._defaults = defaults
 
     @abstractmethod
-    def _days(self, first: date) -> Iterator[Day]:
-        """The days that have times, from `first` on."""
+    def _days(self, first: date) -> Iterator[DayTimes]:
+        """The days on which the rule fires, from `first` on, each with its times."""
 
     @abstractmethod
-    def _arguments(self) -> str:
-        """The arguments before `tz`, as Python, spelled one way only."""
+    def _repr_arguments(self) -> str:
+        """The arguments before `tz`, as Python source. Equality compares this, so equal rules must spell it alike."""
 
     @abstractmethod
     def _words(self) -> str:
@@ -81,43 +85,53 @@ class WallClock(Builtin):
         return takewhile(end.__ge__, self._instants(max(start, EARLIEST)))
 
     def _instants(self, after: datetime) -> Iterator[datetime]:
+        """The instants later than `after`. Wall times convert one by one, except around each clock change."""
         since, change = wall_in(after, self._zone), change_around(after, self._zone)
-        barren = 0
-        while barren < CALENDAR_CYCLE:
-            barren += 1
+        empty_changes = 0
+        while empty_changes < CALENDAR_CYCLE:
+            empty_changes += 1
             if change:
-                for instant in ascending(merge(*self._passes(change, after)), after):
-                    barren = 0
+                for instant in ascending(merge(*self._sequences_around(change, after)), after):
+                    empty_changes = 0
                     yield instant
                 since = change.stop + change.length - TICK
             for wall in self._walls(since):
                 offset, other = offsets_of(wall, self._zone)
                 if offset != other:
-                    change = change_over(wall, self._zone)
+                    change = change_at_wall(wall, self._zone)
                     break
-                barren = 0
+                empty_changes = 0
                 yield instant_at(wall, offset)
             else:
                 return
 
-    def _passes(self, change: Change, after: datetime) -> Iterator[Iterator[datetime]]:
-        """Around a change, wall order is not real order. Yield runs that are each in order, to be merged."""
+    def _sequences_around(self, change: Change, after: datetime) -> Iterator[Iterator[datetime]]:
+        """The instants around a clock change, as sorted sequences for the caller to merge.
+
+        One sequence would not do: near a change, a later wall time can be an earlier instant.
+        """
         start, stop = change.start, change.stop
         if change.is_gap and self._gap == "end" and any(self._walls_within(start, stop)):
             yield iter([change.at])
-        if self._gap == "shift" if change.is_gap else self._fold != "last":
-            yield self._read(start, stop, change.before, after)
+        uses_old_offset = self._gap == "shift" if change.is_gap else self._fold != "last"
+        if uses_old_offset:
+            yield self._instants_at_offset(start, stop, change.before, after)
         if not change.is_gap and self._fold != "first":
-            yield self._read(start, stop, change.after, after)
-        yield self._read(stop, stop + change.length, change.after, after)  # Shifted times land among these.
+            yield self._instants_at_offset(start, stop, change.after, after)
+        # Times shifted out of a gap land among those just after it, so those must be merged too.
+        yield self._instants_at_offset(stop, stop + change.length, change.after, after)
 
-    def _read(self, start: datetime, stop: datetime, offset: timedelta, after: datetime) -> Iterator[datetime]:
+    def _instants_at_offset(
+        self, start: datetime, stop: datetime, offset: timedelta, after: datetime
+    ) -> Iterator[datetime]:
+        """The rule's wall times in [start, stop) as instants at one UTC offset, from `after` on."""
         return (instant_at(wall, offset) for wall in self._walls_within(max(start, wall_at(after, offset)), stop))
 
     def _walls_within(self, start: datetime, stop: datetime) -> Iterator[datetime]:
+        """The rule's wall times in [start, stop)."""
         return takewhile(stop.__gt__, self._walls(start - TICK))
 
-    def _asked_for(self, instant: datetime, zone: tzinfo) -> set[datetime]:
+    def _intended_walls(self, instant: datetime, zone: tzinfo) -> set[datetime]:
         change = change_around(instant, zone) if str(zone) == str(self._zone) else None
         if change and change.is_gap and self._gap == "end" and instant == change.at:
             return set(self._walls_within(change.start, change.stop + TICK))
@@ -129,23 +143,23 @@ class WallClock(Builtin):
     def _own_zone(self) -> tzinfo:
         return self._zone
 
-    def _key(self) -> tuple[object, ...]:
-        return self._arguments(), str(self._zone), self._gap, self._fold
+    def _compared_values(self) -> tuple[object, ...]:
+        return self._repr_arguments(), str(self._zone), self._gap, self._fold
 
     def __repr__(self) -> str:
-        gap = f", gap={self._gap!r}" if self._gap != self._usual[0] else ""
-        fold = f", fold={self._fold!r}" if self._fold != self._usual[1] else ""
-        return f"{type(self).__name__}({self._arguments()}, tz={str(self._zone)!r}{gap}{fold})"
+        gap = f", gap={self._gap!r}" if self._gap != self._defaults[0] else ""
+        fold = f", fold={self._fold!r}" if self._fold != self._defaults[1] else ""
+        return f"{type(self).__name__}({self._repr_arguments()}, tz={str(self._zone)!r}{gap}{fold})"
 
     def __str__(self) -> str:
-        gap = f"; {_GAPS[self._gap]}" if self._gap != self._usual[0] else ""
-        fold = f"; {_FOLDS[self._fold]}" if self._fold != self._usual[1] else ""
+        gap = f"; {_GAPS[self._gap]}" if self._gap != self._defaults[0] else ""
+        fold = f"; {_FOLDS[self._fold]}" if self._fold != self._defaults[1] else ""
         return f"{self._words()} ({self._zone}{gap}{fold})"
 
 
 @lru_cache(maxsize=256)
 def times_of_day(hours: frozenset[int], minutes: frozenset[int], seconds: frozenset[int]) -> tuple[int, ...]:
-    """Every combination, as sorted seconds since midnight."""
+    """Every combination of an hour, a minute and a second, as sorted seconds since midnight."""
     return tuple(
         sorted(hour * 3600 + minute * 60 + second for hour in hours for minute in minutes for second in seconds)
     )

@@ -19,6 +19,7 @@ _MACHINE_ZONES = {"localtime", "posixrules"}  # Files in the zone directory that
 
 
 def parse_zone(value: object, what: str) -> tzinfo:
+    """The zone for a ZoneInfo or an IANA name. Anything else raises an error that calls the value `what`."""
     if value is UTC or isinstance(value, ZoneInfo):
         return UTC if str(value) == "UTC" else value
     if not isinstance(value, str):
@@ -26,35 +27,36 @@ def parse_zone(value: object, what: str) -> tzinfo:
         raise ScheduleError(
             f"{what} is {found}; use a ZoneInfo or an IANA name, such as tz='Europe/Amsterdam' or 'UTC'"
         )
-    if zone := _named(value):
+    if zone := _find_zone(value):
         return zone
     raise ScheduleError(f"{what} is {value!r}, which is not an IANA time zone; {_suggestion(value)}")
 
 
 @lru_cache(maxsize=1024)  # ZoneInfo itself keeps only eight zones loaded.
-def _named(name: str) -> tzinfo | None:
-    if _plain(name) == "utc":
+def _find_zone(name: str) -> tzinfo | None:
+    if _normalized(name) == "utc":
         return UTC
     if name not in _MACHINE_ZONES:
         with suppress(KeyError, ValueError, OSError):
             return ZoneInfo(name)
-    spelling = zone_names().get(_plain(name))
+    spelling = zone_names().get(_normalized(name))
     return ZoneInfo(spelling) if spelling else None
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
+    """A zone's name in lower case, with underscores for spaces."""
     return "/".join("_".join(part.split()) for part in name.lower().split("/"))
 
 
 @cache
 def zone_names() -> dict[str, str]:
-    """Every IANA name, in order, under its lower-case spelling."""
+    """Maps each IANA name in lower case to its proper spelling, in sorted order."""
     return {name.lower(): name for name in sorted(available_timezones() - _MACHINE_ZONES)}
 
 
 def _suggestion(name: str) -> str:
     known = {plain.rpartition("/")[2]: spelling for plain, spelling in zone_names().items()} | zone_names()
-    nearest = get_close_matches(_plain(name[:100]), known, n=1, cutoff=0.75)
+    nearest = get_close_matches(_normalized(name[:100]), known, n=1, cutoff=0.75)
     return f"did you mean {known[nearest[0]]!r}?" if nearest else "use a name such as 'Europe/Amsterdam' or 'UTC'"
 
 
@@ -63,14 +65,17 @@ def offset_at(instant: datetime, zone: tzinfo) -> timedelta:
 
 
 def wall_at(instant: datetime, offset: timedelta) -> datetime:
+    """The wall time of an instant at a UTC offset."""
     return _WALL_EPOCH + (instant - EPOCH + offset)
 
 
 def instant_at(wall: datetime, offset: timedelta) -> datetime:
+    """The instant of a wall time at a UTC offset."""
     return EPOCH + (wall - _WALL_EPOCH - offset)
 
 
 def wall_in(instant: datetime, zone: tzinfo) -> datetime:
+    """The wall time of an instant in a zone."""
     return wall_at(instant, offset_at(instant, zone))
 
 
@@ -83,8 +88,8 @@ class Change(NamedTuple):
     """A clock change. It skips (a gap) or repeats (a fold) the wall times from `start` up to `stop`."""
 
     at: datetime
-    before: timedelta
-    after: timedelta
+    before: timedelta  # The UTC offset until `at`.
+    after: timedelta  # The UTC offset from `at` on.
 
     @property
     def is_gap(self) -> bool:
@@ -121,7 +126,7 @@ def changes(zone: tzinfo, years: range) -> list[Change]:
     return [change_between(early, late, zone) for (early, before), (late, after) in readings if before != after]
 
 
-def change_over(wall: datetime, zone: tzinfo) -> Change | None:
+def change_at_wall(wall: datetime, zone: tzinfo) -> Change | None:
     """The change that skips or repeats a wall time, if any."""
     before, after = offsets_of(wall, zone)
     if before == after:
@@ -132,10 +137,10 @@ def change_over(wall: datetime, zone: tzinfo) -> Change | None:
 def change_around(instant: datetime, zone: tzinfo) -> Change | None:
     """The fold that an instant is in, or the gap that ended less than its own length ago."""
     offset, yesterday = offset_at(instant, zone), offset_at(instant - DAY, zone)
-    return change_over(wall_at(instant, min(offset, yesterday)), zone)
+    return change_at_wall(wall_at(instant, min(offset, yesterday)), zone)
 
 
 def first_instant(wall: datetime, zone: tzinfo) -> datetime:
-    """When the clock first reads `wall` or later."""
-    change = change_over(wall, zone)
+    """The first instant at which the zone's clocks read `wall` or later."""
+    change = change_at_wall(wall, zone)
     return change.at if change and change.is_gap else instant_at(wall, offsets_of(wall, zone)[0])
