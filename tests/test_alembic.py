@@ -147,22 +147,30 @@ def test_the_mixin_works_in_a_named_schema(engine, make_pool):
             connection.execute(text(f"DROP SCHEMA {Letter.__table__.schema}"))
 
 
-def test_the_mixin_and_submit_work_with_flask_sqlalchemy(url, make_pool):
+@pytest.fixture
+def flask_db(url):
+    """A Flask application's SQLAlchemy extension, inside its application context."""
     app = Flask(__name__)
     app.config["SQLALCHEMY_DATABASE_URI"] = url
     db = SQLAlchemy(app)
+    with app.app_context():
+        yield db
+        db.engine.dispose()
 
-    class Letter(Intent, db.Model):
+
+def test_the_mixin_works_with_flask_sqlalchemy(flask_db, make_pool):
+    class Letter(Intent, flask_db.Model):
         id: Mapped[int] = mapped_column(primary_key=True)
         note: Mapped[str] = mapped_column(String(20))
 
-    with app.app_context():
-        assert len(works(Letter, db.engine, make_pool)) == 2
-        pool = make_pool(Report(), database=db.engine)
-        id = pool.submit(Report, session=db.session)
-        db.session.commit()
-        assert pool.get(Report, id).state == "pending"
-        db.engine.dispose()
+    assert len(works(Letter, flask_db.engine, make_pool)) == 2
+
+
+def test_submit_joins_flask_sqlalchemys_session(flask_db, make_pool):
+    pool = make_pool(Report(), database=flask_db.engine)
+    id = pool.submit(Report, session=flask_db.session)
+    flask_db.session.commit()
+    assert pool.get(Report, id).state == "pending"
 
 
 def test_a_misspelt_tenant_is_refused():

@@ -27,7 +27,7 @@ class Tasks(IntentJob[Task]):
             raise ValueError(task.note)
 
 
-def test_retry_keeps_the_id_and_key_and_refuses_finished_work(simulate):
+def test_retry_keeps_the_id_and_key(simulate):
     sim = simulate(job := Report(), raise_errors=False)
     job.broken = True
     id = sim.pool.trigger(job, scheduled_for=START - DAY)
@@ -37,6 +37,12 @@ def test_retry_keeps_the_id_and_key_and_refuses_finished_work(simulate):
     sim.advance(HOUR)
     assert [(run.id, run.key, run.attempt) for run in job.runs] == [(id, job.runs[0].key, 1), (id, job.runs[0].key, 2)]
     assert (sim.pool.get(Report, id).scheduled_for, sim.pool.get(Report, id).reason) == (START - DAY, None)
+
+
+def test_retry_and_cancel_refuse_finished_work(simulate):
+    sim = simulate(job := Report())
+    id = sim.pool.trigger(job)
+    sim.advance(HOUR)
     with pytest.raises(ValueError, match="use trigger"):
         sim.pool.retry(job, id)
     with pytest.raises(ValueError, match="is done"):
@@ -51,13 +57,21 @@ def test_retry_failed_takes_every_failed_row_of_that_job(simulate, engine):
     assert [row.id for row in sim.pool.occurrences(Tasks, state=" Pending")] == [3, 2, 1]
 
 
-def test_cancel_and_reschedule_act_on_pending_rows(simulate):
+def test_a_pending_row_that_is_cancelled_never_runs(simulate):
     sim = simulate(job := Report())
-    cancelled, moved = sim.pool.submit(job), sim.pool.submit(job)
-    sim.pool.cancel(job, cancelled), sim.pool.reschedule(job, moved, at=START + HOUR)
+    cancelled, other = sim.pool.submit(job), sim.pool.submit(job)
+    sim.pool.cancel(job, cancelled)
     sim.advance(DAY)
-    assert [(run.id, run.started_at) for run in job.runs] == [(moved, START + HOUR)]
+    assert [run.id for run in job.runs] == [other]
     assert sim.pool.get(job, cancelled).state == "cancelled"
+
+
+def test_reschedule_moves_a_pending_row(simulate):
+    sim = simulate(job := Report())
+    id = sim.pool.submit(job)
+    sim.pool.reschedule(job, id, at=START + HOUR)
+    sim.advance(DAY)
+    assert [(run.id, run.started_at) for run in job.runs] == [(id, START + HOUR)]
 
 
 def test_backfill_runs_each_missing_past_instant_once_oldest_first(simulate):
@@ -93,16 +107,27 @@ def test_reschedule_keeps_the_key_of_work_that_a_deploy_interrupted(simulate):
     assert first.key == second.key
 
 
-def test_status_and_history_show_what_ran_and_what_waits(simulate, engine):
-    sim = simulate(job := Report().using(repeat=Every(HOUR)), Tasks(), raise_errors=False)
+@pytest.fixture
+def after_three_hours(simulate, engine):
+    """A simulation with three hourly reports behind it, and tasks that are done, failed and overdue."""
+    sim = simulate(Report().using(repeat=Every(HOUR)), Tasks(), raise_errors=False)
     add(engine, Task, 2), add(engine, Task, note="bad")
     sim.advance(3 * HOUR)
     add(engine, Task, 4, job_due_at=sim.now - seconds(90))
+    return sim
+
+
+def test_status_shows_what_ran_and_what_waits(after_three_hours):
+    sim = after_three_hours
     report, tasks = sim.pool.status()
     assert (report.next_at, report.last_success_at, report.lag) == (START + 4 * HOUR, sim.now, timedelta(0))
     assert (tasks.pending, tasks.running, tasks.failed, tasks.lag, tasks.workers) == (4, 0, 1, seconds(90), 1)
+
+
+def test_history_is_newest_first_within_its_limit_and_range(after_three_hours):
+    sim = after_three_hours
     assert [row.scheduled_for - START for row in sim.pool.occurrences(limit=2)] == [3 * HOUR, 2 * HOUR]
-    assert len(sim.pool.occurrences(job, since=START + HOUR, until=START + 2 * HOUR)) == 2
+    assert len(sim.pool.occurrences(Report, since=START + HOUR, until=START + 2 * HOUR)) == 2
     assert [row.id for row in sim.pool.occurrences(Tasks, limit=5)] == [7, 6, 5, 4, 3]
 
 

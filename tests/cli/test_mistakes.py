@@ -81,4 +81,7 @@ def test_a_failed_import_gives_the_line_but_no_password(call, write_app):
     write_app(source="raise OSError('cannot reach mysql://shop:hunter2@db/shop')")
     refusal = call("status").refusal
     assert "OSError: cannot reach mysql://shop:***@db/shop" in refusal and "shop.py, line 3" in refusal
+
+
+def test_a_database_url_given_in_place_of_the_pool_is_not_shown(call):
     assert "hunter2" not in call("run", "mysql://shop:hunter2@db/shop").refusal

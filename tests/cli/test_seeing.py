@@ -12,8 +12,12 @@ from tests.support.app import Task, add
 NIGHTLY = [Rates().using(repeat=Daily("02:30", tz="Europe/Amsterdam"))]
 
 
-def test_status_as_json_is_a_list_of_job_statuses(deadpool, pool, engine, write_app):
+def test_what_the_application_prints_on_import_stays_out_of_the_json(deadpool, engine, write_app):
     write_app(source="print('starting up')")
+    assert len(json.loads(deadpool("status", "--json").ok)) == 3
+
+
+def test_status_as_json_is_a_list_of_job_statuses(deadpool, pool, engine):
     add(engine, Task, 3, job_due_at=datetime(2020, 1, 1, tzinfo=UTC))
     jobs = json.loads(deadpool("status", "--json").ok)
     assert [job["name"] for job in jobs] == ["Rates", "Broken", "Tasks"]
@@ -22,13 +26,17 @@ def test_status_as_json_is_a_list_of_job_statuses(deadpool, pool, engine, write_
     assert jobs[2]["lag"] > 365 * 86_400
 
 
-def test_status_shows_pauses_and_marks_a_capped_count(call, pool, engine):
+def test_status_shows_a_pause(call, pool):
     pool.pause("Rates")
+    _, rates, _, _ = call("status").ok.splitlines()
+    assert rates.split()[:3] == ["Rates", "paused", "never"]
+
+
+def test_status_marks_a_capped_count(call, engine):
     many = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i <= 100000) SELECT i FROM n"
     with engine.begin() as connection:
         connection.execute(text(f"INSERT INTO tasks (id) {many}"))
-    _, rates, _, tasks = call("status").ok.splitlines()
-    assert rates.split()[:3] == ["Rates", "paused", "never"]
+    _, _, _, tasks = call("status").ok.splitlines()
     assert "100,000+" in tasks
 
 

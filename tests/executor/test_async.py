@@ -105,12 +105,18 @@ def test_async_intents_change_their_rows_at_most_tasks_at_once(make_pool, engine
     assert {row.note for row in rows(engine, Task)} == {"changed"}
 
 
-def test_async_batches_and_a_sync_jobs_async_hook(make_pool, engine, async_engine):
+def test_an_async_batch_changes_its_rows(make_pool, engine, async_engine):
     class Batches(IntentJob[Task]):
         async def perform_batch(self, batch, run):
             for task in batch:
                 task.note = "batched"
 
+    add(engine, Task, 3)
+    make_pool(Batches(), async_engine=async_engine).drain()
+    assert {row.note for row in rows(engine, Task)} == {"batched"}
+
+
+def test_a_sync_job_may_have_an_async_hook(make_pool, engine, async_engine):
     class Plain(Job):
         def perform(self, run):
             raise ValueError
@@ -119,20 +125,32 @@ def test_async_batches_and_a_sync_jobs_async_hook(make_pool, engine, async_engin
             await asyncio.sleep(0)
             run.session.add(Effect(what="mourned"))
 
-    add(engine, Task, 3)
-    pool = make_pool(Batches(), Plain(), async_engine=async_engine)
-    pool.submit(Plain)
-    pool.drain()
-    assert ({row.note for row in rows(engine, Task)}, effects(engine)) == ({"batched"}, ["mourned"])
+    run_once(make_pool, Plain(), async_engine=async_engine)
+    assert effects(engine) == ["mourned"]
 
 
-def test_async_with_runs_on_the_callers_loop_and_submit_joins_an_async_session(make_pool, engine, async_engine):
+def test_async_with_runs_jobs_on_the_callers_loop(make_pool, engine, async_engine):
+    loops = []
+
+    async def work(run):
+        loops.append(asyncio.get_running_loop())
+
     async def main():
-        loops = []
+        async with make_pool(Awaiting(work), async_engine=async_engine) as pool:
+            await asyncio.to_thread(reaches, pool, Awaiting, pool.submit(Awaiting), "done")
+        await async_engine.dispose()
+        assert loops == [asyncio.get_running_loop()]
 
-        async def work(run):
-            loops.append((asyncio.get_running_loop(), run.payload))
+    asyncio.run(main())
 
+
+def test_submit_joins_an_async_session(make_pool, engine, async_engine):
+    payloads = []
+
+    async def work(run):
+        payloads.append(run.payload)
+
+    async def main():
         async with make_pool(Awaiting(work), async_engine=async_engine) as pool:
             async with AsyncSession(async_engine) as session:
                 await pool.submit(Awaiting, "rolled back", session=session)
@@ -141,9 +159,9 @@ def test_async_with_runs_on_the_callers_loop_and_submit_joins_an_async_session(m
                 await session.commit()
             await asyncio.to_thread(reaches, pool, Awaiting, id, "done")
         await async_engine.dispose()
-        assert loops == [(asyncio.get_running_loop(), "committed")]
 
     asyncio.run(main())
+    assert payloads == ["committed"]
 
 
 def test_a_task_that_passes_its_deadline_without_awaiting_still_ends(make_pool, engine, async_engine):

@@ -15,9 +15,16 @@ from tests.support.scripted import Each, InBatches
 from tests.support.waiting import PATIENCE, seconds, until
 
 
-def test_a_plain_insert_is_an_enqueue_and_the_row_belongs_to_the_session(make_pool, engine):
+def test_the_row_belongs_to_the_runs_session(make_pool, engine):
+    belongs = []
+    add(engine, Task, 2)
+    make_pool(Each(lambda task, run: belongs.append(object_session(task) is run.session))).drain()
+    assert belongs == [True, True]
+
+
+def test_a_plain_insert_is_an_enqueue(make_pool, engine):
     def work(task, run):
-        assert object_session(task) is run.session and (run.id, run.trigger) == (task.id, "intent")
+        assert (run.id, run.trigger) == (task.id, "intent")
         task.note = task.note.upper()
 
     with engine.begin() as connection:
@@ -30,10 +37,13 @@ def test_a_plain_insert_is_an_enqueue_and_the_row_belongs_to_the_session(make_po
     assert all(row.job_scheduled_for == row.job_due_at <= row.job_finished_at for row in rows(engine, Task))
 
 
-def test_a_row_for_later_waits_and_a_naive_time_is_refused(make_pool, engine):
+def test_a_row_for_later_waits(make_pool, engine):
     add(engine, Task, job_due_at=datetime(2099, 1, 1, tzinfo=UTC))
     make_pool(job := Each()).drain()
     assert job.seen == []
+
+
+def test_a_naive_due_time_is_refused(engine):
     with pytest.raises(Exception, match=r"naive.*time zone"):
         add(engine, Task, job_due_at=datetime(2099, 1, 1))
 
@@ -264,6 +274,19 @@ def test_uuid_and_text_keys_and_relationships_work(make_pool, engine, model):
     (pool := make_pool(Visit())).drain()
     assert states(engine, model) == {"done": 30} and {owner for _, owner in seen} == {5}
     assert pool.get(Visit, str(seen[0][0])).id == seen[0][0]
+
+
+def test_a_workers_own_writes_do_not_fire_the_applications_onupdate(make_pool, engine):
+    class Visit(IntentJob[ByText]):
+        def perform(self, row, run):
+            assert row.owner.id == 5
+
+    Other.metadata.create_all(engine)
+    with Session(engine) as session, session.begin():
+        owner = Owner(id=5)
+        session.add_all(ByText(owner=owner) for _ in range(30))
+    make_pool(Visit()).drain()
+    assert states(engine, ByText) == {"done": 30}
     with engine.connect() as connection:
         assert connection.scalar(select(func.count()).where(ByText.version == 8)) == 0, "onupdate is the application's"
 

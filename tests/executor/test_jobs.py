@@ -138,8 +138,13 @@ def test_a_worker_leaves_jobs_that_it_does_not_know_alone(make_pool, engine):
     assert (new.get("added", id).state, new.get("added", id).attempt) == ("pending", 0)
 
 
-def test_log_records_carry_the_job_id_and_attempt_and_stay_on_one_line(make_pool, engine, caplog):
-    row = run_once(make_pool, Scripted(write("x", ValueError("one\r\x1b[2JERROR two"))))
+def test_log_records_carry_the_job_id_and_attempt(make_pool, engine, caplog):
+    row = run_once(make_pool, Scripted(write("x", ValueError())))
     (record,) = [each for each in caplog.records if each.levelname == "ERROR"]
     assert (record.job, record.id, record.attempt) == ("Scripted", row.id, 1)
+
+
+def test_a_logged_error_stays_on_one_line(make_pool, engine, caplog):
+    run_once(make_pool, Scripted(write("x", ValueError("one\r\x1b[2JERROR two"))))
+    (record,) = [each for each in caplog.records if each.levelname == "ERROR"]
     assert record.getMessage().isprintable()

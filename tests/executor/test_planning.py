@@ -220,12 +220,18 @@ def test_an_old_worker_takes_its_schedule_back_when_the_new_one_has_gone(simulat
     assert job.began == [HOUR, 2 * HOUR]
 
 
-def test_a_removed_schedule_stops_and_a_removed_job_is_left_alone(simulate):
-    old = simulate(Noting().using(repeat=Every(HOUR)), Noting().using(name="removed"))
-    id = old.pool.submit("removed")
+def test_a_removed_schedule_stops(simulate):
+    simulate(Noting().using(repeat=Every(HOUR)))
     new = simulate(job := Noting(), start=START + MINUTE)
     new.advance(DAY)
-    assert (job.began, new.pool.status()[0].next_at, old.pool.get("removed", id).state) == ([], None, "pending")
+    assert (job.began, new.pool.status()[0].next_at) == ([], None)
+
+
+def test_a_removed_jobs_rows_are_left_alone(simulate):
+    old = simulate(Noting(), Noting().using(name="removed"))
+    id = old.pool.submit("removed")
+    simulate(job := Noting(), start=START + MINUTE).advance(DAY)
+    assert (job.began, old.pool.get("removed", id).state) == ([], "pending")
 
 
 def test_a_clock_that_steps_back_repeats_nothing(simulate):

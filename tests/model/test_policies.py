@@ -175,13 +175,19 @@ def test_waits_stay_in_bounds_at_any_attempt(attempt):
     assert seconds(1) <= wait_after(Retry(10**6, wait=tenacity.wait_exponential()), attempt) <= timedelta(days=36_500)
 
 
-def test_tenacity_strategies_work_from_stored_state():
+def test_a_tenacity_wait_works_from_the_stored_attempt():
     assert [wait_after(Retry(4, wait=tenacity.wait_exponential()), n) for n in (1, 2, 3, 4)] == [
         *map(seconds, (1, 2, 4)),
         None,
     ]
+
+
+def test_on_chooses_the_errors_that_are_retried():
     by_message = Retry(3, wait=seconds(1), on=tenacity.retry_if_exception_message(match="busy"))
     assert [wait_after(by_message, 1, OSError(text)) for text in ("busy", "gone")] == [seconds(1), None]
     assert wait_after(Retry(3, on=(KeyError, ValueError)), 1) is None
+
+
+def test_a_tenacity_stop_works_from_the_stored_start():
     in_time = Retry(wait=seconds(30), stop=tenacity.stop_before_delay(100))
     assert [wait_after(in_time, 1, elapsed=elapsed) for elapsed in (69, 71)] == [seconds(30), None]

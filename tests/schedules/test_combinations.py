@@ -43,9 +43,13 @@ def test_only_gives_up_on_a_predicate_that_never_matches(base):
         base.only(lambda local: False).next_after(at("2026-01-01"))
 
 
-def test_during_includes_both_ends_and_ends_a_fruitless_search():
+def test_during_includes_both_ends():
     start, end = at("2026-01-02T09:00"), at("2026-01-03T09:00")
     assert_fires(NINE.during(start, end), "2020-01-01", "2026-01-02T09:00", "2026-01-03T09:00", None)
+
+
+def test_during_ends_a_fruitless_search():
+    start, end = at("2026-01-02T09:00"), at("2026-01-03T09:00")
     assert NINE.only(lambda local: False).during(end=end).next_after(start) is None
 
 

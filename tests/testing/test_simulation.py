@@ -150,12 +150,21 @@ def test_make_run_serves_perform_directly():
         {"page": 2},
         make_run(scheduled_for=START).key,
     )
+
+
+def test_make_run_refuses_a_naive_time():
     with pytest.raises(ValueError, match=r"scheduled_for .* no time zone"):
         make_run(scheduled_for=START.replace(tzinfo=None))
+
+
+def test_make_run_can_make_a_cancelled_run():
     with pytest.raises(JobCancelled):
         make_run(cancelled=True).check()
+
+
+def test_a_run_made_with_no_session_says_how_to_give_one():
     with pytest.raises(RuntimeError, match=r"make_run\(session="):
-        run.session  # noqa: B018
+        make_run().session  # noqa: B018
 
 
 def test_importing_deadpool_imports_no_test_tool_and_starts_no_thread():

@@ -33,8 +33,11 @@ def test_instants_refuses_an_unknown_zone():
         instants("Europe/Pariss")
 
 
-def test_zones_favour_awkward_ones_and_shrink_to_utc():
+def test_zones_favour_awkward_ones():
     assert first(zones(), lambda zone: zone.key == "Pacific/Apia")
+
+
+def test_zones_shrink_to_utc():
     assert find(zones(), lambda zone: True).key == "UTC"
 
 

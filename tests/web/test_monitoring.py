@@ -38,13 +38,20 @@ def test_metrics_count_outcomes_from_zero(make_pool, visit):
     assert ("last_success_timestamp_seconds", "Flaky") not in found
 
 
-def test_overdue_work_with_no_worker_shows_as_lag_and_degrades_health(make_pool, visit):
+def test_overdue_work_shows_as_lag(make_pool, visit):
+    pool = make_pool(Steady())
+    client = visit(monitoring(pool))
+    pool.submit("Steady", at=datetime(2020, 1, 1, tzinfo=UTC))
+    found = scrape(client)
+    assert found["pending_rows", "Steady"] == 1 and found["lag_seconds", "Steady"] > 365 * 86_400
+
+
+def test_overdue_work_with_no_worker_degrades_health(make_pool, visit):
     pool = make_pool(Steady())
     client = visit(monitoring(pool))
     assert client.get("/health").status_code == 200
     pool.submit("Steady", at=datetime(2020, 1, 1, tzinfo=UTC))
-    found, health = scrape(client), client.get("/health")
-    assert found["pending_rows", "Steady"] == 1 and found["lag_seconds", "Steady"] > 365 * 86_400
+    health = client.get("/health")
     assert (health.status_code, health.json()["problems"]) == (503, ["Steady has overdue work and no live worker"])
 
 

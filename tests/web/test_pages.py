@@ -49,21 +49,24 @@ def test_a_backlog_does_not_hide_recent_outcomes(make_pool, visit):
     assert addresses(visit(dashboard(pool)).get("/"), "row") == [f"/row?job=Flaky&id={failed}"]
 
 
-def test_the_job_page_shows_the_policy_and_a_bar_for_each_run(make_pool, visit):
+def test_the_job_page_shows_the_policy(make_pool, visit):
     job = Steady().using(
         repeat=Daily("07:00", tz="UTC").during(end=PAST),
         failure=Retry(5, wait=timedelta(seconds=30), on=(OSError, KeyError)),
         concurrency=AtMost(2, key="bank", wait=True),
         misfire=CatchUp(3),
     )
-    pool = make_pool(job)
-    pool.backfill(job, PAST - timedelta(3), PAST)
-    pool.drain()
-    page = visit(dashboard(pool)).get("/job?job=Steady")
+    page = visit(dashboard(make_pool(job))).get("/job?job=Steady")
     assert "up to 5 attempts, 30 seconds apart, on OSError or KeyError" in words(page)
     assert "at most 2, shared as bank; others wait" in words(page)
     assert "run the latest 3 of those over 1 minute late" in words(page)
-    assert page.text.count("<rect") == 3
+
+
+def test_the_job_page_shows_a_bar_for_each_run(make_pool, visit):
+    pool = make_pool(job := Steady().using(repeat=Daily("07:00", tz="UTC").during(end=PAST)))
+    pool.backfill(job, PAST - timedelta(3), PAST)
+    pool.drain()
+    assert visit(dashboard(pool)).get("/job?job=Steady").text.count("<rect") == 3
 
 
 def test_history_is_filtered_by_state_and_local_time(make_pool, visit):
@@ -78,7 +81,10 @@ def test_history_is_filtered_by_state_and_local_time(make_pool, visit):
 
     assert shown(state="cancelled", since="", until="") == [ids[0]]
     assert shown(since="2024-01-03", until="2024-01-04") == [ids[2], ids[1]]
-    refused = client.get("/job?job=Steady&since=01/02/2024")
+
+
+def test_an_ambiguous_date_in_a_filter_is_refused(make_pool, visit):
+    refused = visit(dashboard(make_pool(Steady()))).get("/job?job=Steady&since=01/02/2024")
     assert refused.status_code == 400 and "is ambiguous" in words(refused)
 
 
@@ -114,18 +120,25 @@ def test_any_name_and_id_can_be_followed_and_cancelled_under_a_mount(make_pool, 
     assert client.get(re.search(r'"(\S+style.css)"', page.text)[1]).status_code == 200
 
 
-def test_buttons_pause_resume_and_retry_every_failure(make_pool, visit):
+def test_buttons_pause_and_resume_a_job(make_pool, visit):
+    pool = make_pool(Flaky())
+    client = visit(dashboard(pool))
+    page = client.post(addresses(client.get("/"), "pause")[0])
+    assert pool.status()[0].paused
+    client.post(addresses(page, "resume")[0])
+    assert not pool.status()[0].paused
+
+
+def test_a_button_retries_every_failure_of_a_paused_job(make_pool, visit):
     pool = make_pool(Flaky())
     pool.submit("Flaky")
     pool.submit("Flaky")
     pool.drain()
     client = visit(dashboard(pool))
     page = client.post(addresses(client.get("/"), "pause")[0])
-    assert pool.status()[0].paused
-    page = client.post(addresses(page, "retry-failed")[0])
-    client.post(addresses(page, "resume")[0])
+    client.post(addresses(page, "retry-failed")[0])
     [status] = pool.status()
-    assert (status.paused, status.pending, status.failed) == (False, 2, 0)
+    assert (status.pending, status.failed) == (2, 0)
 
 
 def test_mistakes_are_explained(make_pool, visit):
