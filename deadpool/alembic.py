@@ -5,16 +5,16 @@ from typing import Any, Literal
 
 from sqlalchemy import ColumnElement
 
-from deadpool.model.columns import DatabaseNow
+from deadpool.model.column_types import DatabaseNow
 from deadpool.model.intent import DONE, PENDING, job_columns, job_indexes
-from deadpool.store import tables
+from deadpool.store import TABLE_NAMES
 
 __all__ = ["adopt", "database_now", "include_name", "render_item"]
 
 
 def include_name(name: str | None, type_: str, parent_names: object = None) -> bool:
     """Pass as `context.configure(include_name=...)`, so that autogenerate does not drop Deadpool's own tables."""
-    return not (type_ == "table" and name in tables.metadata.tables)
+    return not (type_ == "table" and name in TABLE_NAMES)
 
 
 def render_item(type_: str, item: object, autogen_context: Any) -> str | Literal[False]:

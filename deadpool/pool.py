@@ -5,34 +5,32 @@ import functools
 import itertools
 import logging
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import nullcontext
 from datetime import datetime, timedelta
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
+from typing import Any, Self, overload
 
 from sqlalchemy import URL, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 from sqlalchemy.orm import Session
 
-from deadpool.executor import health, timetable, verdicts
-from deadpool.executor.launch import Launch, Launcher
-from deadpool.executor.setting import Options
+from deadpool.executor.lifecycle import Lifecycle
+from deadpool.executor.maintenance import health
+from deadpool.executor.options import Options
 from deadpool.executor.signals import Signals
-from deadpool.model.columns import EARLIEST
+from deadpool.model.column_types import EARLIEST
 from deadpool.model.errors import Refused
 from deadpool.model.intent import STATES
 from deadpool.model.job import IntentJob, Job
 from deadpool.model.policies import MOST_AT_ONCE, is_count
 from deadpool.model.records import Event, Health, JobStatus, Occurrence
-from deadpool.model.roster import JobRef, find_spec, read_specs
-from deadpool.model.spec import Spec
+from deadpool.model.spec import JobRef, Spec, find_spec, read_specs
 from deadpool.model.text import to_json
+from deadpool.rules import intent_times, planning
+from deadpool.rules.planning import NewOccurrence
 from deadpool.schedules import Schedule, utc
-from deadpool.store import asking, hints, lookup, plans, reading, registry, status, steering
-from deadpool.store.database import Database
-from deadpool.store.schema import Schema
+from deadpool.store import Queue, Store
 
 log = logging.getLogger("deadpool")
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class Deadpool:
@@ -61,9 +59,9 @@ class Deadpool:
     ) -> None:
         self._specs = read_specs(jobs)
         self._options = Options(threads, tasks, lease, poll, shutdown_timeout, ready, [on_event] if on_event else [])
-        self._database = Database(database, patience=self._options.patience, threads=threads, async_engine=async_engine)
-        self._schema = Schema(self._database, migrate=migrate)
-        self._launcher = Launcher()
+        patience = self._options.patience
+        self._store = Store(database, patience=patience, threads=threads, async_engine=async_engine, migrate=migrate)
+        self._lifecycle = Lifecycle(self._store)
         for warning in self._warnings():
             log.warning("%s", warning)
 
@@ -73,11 +71,8 @@ class Deadpool:
 
     def drain(self) -> None:
         """Work until nothing is due or running here. Work that a limit or a pause holds back is left."""
-        if launch := self._launcher.running:
-            launch.wait(until_drained=True)
-        else:
-            with self:
-                self.drain()
+        with nullcontext() if self._lifecycle.is_started else self:
+            self._lifecycle.wait(until_drained=True)
 
     def start(self) -> None:
         """Start working on background threads."""
@@ -85,8 +80,8 @@ class Deadpool:
 
     def stop(self) -> None:
         """Claim nothing new, wait `shutdown_timeout` for running work, then cancel it and put it back."""
-        self._launcher.stop()
-        self._database.close()
+        self._lifecycle.stop()
+        self._store.close()
 
     def __enter__(self) -> Self:
         self.start()
@@ -101,7 +96,7 @@ class Deadpool:
 
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.stop)
-        if engine := self._database.async_engine:
+        if engine := self._store.async_engine:
             await engine.dispose()  # Its connections belong to this event loop, and the next start may have another.
 
     @overload
@@ -120,12 +115,12 @@ class Deadpool:
         spec = self._ledger_job(job, "submitted")
         text, when = to_json(payload, f"the payload for {spec.name}"), None if at is None else utc(at, "at")
 
-        def row(now: datetime) -> dict[str, Any]:
-            return plans.new_row(spec.name, "submit", when or now + (spec.delay or timedelta(0)), payload=text)
+        def occurrence_at(now: datetime) -> NewOccurrence:
+            return NewOccurrence(spec.name, "submit", when or now + (spec.delay or timedelta(0)), payload=text)
 
         if session is None:
-            return self._change(spec, asking.add, row)
-        add = functools.partial(asking.add_within, self._database, self._schema, spec, row)
+            return self._store.admin.add(self._store.queue(spec), occurrence_at)
+        add = functools.partial(self._store.admin.add_within, self._store.queue(spec), occurrence_at)
         return session.run_sync(add) if hasattr(session, "run_sync") else add(session)
 
     def trigger(self, job: JobRef, *, scheduled_for: datetime | None = None) -> int:
@@ -133,10 +128,10 @@ class Deadpool:
         spec = self._ledger_job(job, "triggered")
         when = None if scheduled_for is None else utc(scheduled_for, "scheduled_for")
 
-        def row(now: datetime) -> dict[str, Any]:
-            return plans.new_row(spec.name, "trigger", when or now, job_due_at=now, impatient=spec.skips_overlap)
+        def occurrence_at(now: datetime) -> NewOccurrence:
+            return NewOccurrence(spec.name, "trigger", when or now, due_at=now, skip_on_overlap=spec.skip_on_overlap)
 
-        return self._change(spec, asking.add, row)
+        return self._store.admin.add(self._store.queue(spec), occurrence_at)
 
     def backfill(self, job: JobRef, start: datetime, end: datetime) -> list[int]:
         """Run the past instants from `start` to `end`, both included, that are not done or queued. Returns the ids."""
@@ -149,45 +144,41 @@ class Deadpool:
             raise Refused(f"the backfill's start, {start}, is the start of the calendar; give the first day to run")
         schedule = spec.repeat
         if spec.delay is not None:
-            schedule = timetable.in_force(spec, schedule, plans.first_seen_at(self._schema.open(), spec.name))
+            self._store.open()
+            schedule = planning.in_force(spec, schedule, self._store.plans.first_seen_at(spec.name))
         instants = list(itertools.islice(schedule.between(start - timedelta.resolution, end), MOST_AT_ONCE + 1))
         if len(instants) > MOST_AT_ONCE:
             raise Refused(f"{spec.name} has over {MOST_AT_ONCE:,} instants in that range; backfill it in parts")
-        return self._change(spec, asking.backfill, spec.name, instants) if instants else []
+        return self._store.admin.backfill(self._store.queue(spec), instants) if instants else []
 
     def retry(self, job: JobRef, id: object) -> None:
         """Give a failed, skipped, cancelled or waiting row another attempt now, with the same id and key."""
-        self._steer(self._spec(job), steering.retry, id)
+        self._store.admin.retry(self._queue(job), id)
 
     def retry_failed(self, job: JobRef) -> int:
         """Retry all of the job's failed rows. Returns how many there were."""
-        spec = self._spec(job)
-        return self._change(spec, steering.retry_failed, spec)
+        return self._store.admin.retry_failed(self._queue(job))
 
     def cancel(self, job: JobRef, id: object) -> None:
         """Cancel a pending row, or a running one on any worker, which from now on cannot commit."""
-        self._steer(self._spec(job), steering.cancel, id)
+        self._store.admin.cancel(self._queue(job), id)
 
     def reschedule(self, job: JobRef, id: object, *, at: datetime | None = None) -> None:
         """Move a pending row to `at`; by default to now, or for an intent, to the next instant of its schedule."""
-        spec, when = self._spec(job), None if at is None else utc(at, "at")
-        place = functools.partial(verdicts.placed, spec)
-        self._steer(spec, functools.partial(steering.reschedule, at=when, place=place), id)
+        queue, when = self._queue(job), None if at is None else utc(at, "at")
+        self._store.admin.reschedule(queue, id, when, functools.partial(intent_times.first_instant, queue.spec))
 
     def pause(self, job: JobRef) -> None:
         """Start nothing more of this job, on any worker. Instants that pass meanwhile are not run."""
-        spec = self._spec(job)
-        self._change(spec, steering.set_paused, spec.name, True)
+        self._store.admin.pause(self._queue(job))
 
     def resume(self, job: JobRef) -> None:
         """Undo `pause`."""
-        spec = self._spec(job)
-        self._change(spec, steering.resume, spec)
+        self._store.admin.resume(self._queue(job))
 
     def status(self) -> list[JobStatus]:
         """How each job stands."""
-        database = self._schema.open(self._specs.values())
-        return status.statuses(database, self._specs.values(), registry.peers(database))
+        return self._store.admin.statuses([self._store.queue(spec) for spec in self._specs.values()])
 
     def occurrences(
         self,
@@ -204,32 +195,36 @@ class Deadpool:
             raise Refused(f"there is no state {state!r}; use one of {', '.join(STATES)}")
         if not is_count(limit):
             raise Refused(f"limit is {limit!r}; use a whole number")
-        span = since and utc(since, "since"), until and utc(until, "until")
-        return (
-            reading.occurrences(self._schema.open(specs), specs, state, *span, min(limit, 2**31 - 1)) if specs else []
-        )
+        since, until = since and utc(since, "since"), until and utc(until, "until")
+        queues = [self._store.queue(spec) for spec in specs]
+        return self._store.admin.occurrences(queues, state, since, until, min(limit, 2**31 - 1)) if queues else []
 
     def get(self, job: JobRef, id: object) -> Occurrence:
         """One row, with its attempts. Raises `LookupError` if there is none."""
-        spec = self._spec(job)
-        database = self._schema.open([spec])
-        return reading.get(database, spec, lookup.read_id(database, spec, id))
+        return self._store.admin.get(self._queue(job), id)
 
     def health(self) -> Health:
         """Whether the database answers, the workers are well, and every job with overdue work has one."""
-        problems = health.problems(self._schema, self._specs.values(), self._launcher.running)
+        worker, start_error = self._lifecycle.worker, self._lifecycle.start_error
+        problems = worker.problems.sentences() if worker else []
+        if start_error:
+            problems.append(f"the worker cannot start: {start_error}")
+        problems += health.problems_in_database(self._store, self._specs.values(), worker.id if worker else None)
         return Health(not problems, problems)
 
     def migrate(self) -> None:
         """Create or upgrade Deadpool's own tables. The application's tables are left to its migrations."""
-        self._schema.migrate()
+        self._store.schema.migrate()
 
     def _warnings(self) -> list[str]:
         """What can be seen without the database, and deserves a look."""
-        return [*self._database.driver_warnings(), *(each for spec in self._specs.values() for each in spec.warnings)]
+        return [*self._store.driver_warnings(), *(each for spec in self._specs.values() for each in spec.warnings)]
 
     def _spec(self, job: JobRef) -> Spec:
         return find_spec(self._specs, job)
+
+    def _queue(self, job: JobRef) -> Queue:
+        return self._store.queue(self._spec(job))
 
     def _ledger_job(self, job: JobRef, verb: str) -> Spec:
         spec = self._spec(job)
@@ -237,24 +232,14 @@ class Deadpool:
             raise Refused(f"{spec.name} is an IntentJob and cannot be {verb}; insert a row of {spec.model.__name__}")
         return spec
 
-    def _change(self, spec: Spec, work: Callable[Concatenate[Database, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        result = work(self._schema.open([spec]), *args, **kwargs)
-        hints.announce(self._database, spec)
-        return result
-
-    def _steer(self, spec: Spec, work: Callable[[Database, Spec, lookup.RowId], None], id: object) -> None:
-        with steering.refused_if_locked(self._database, spec, id):
-            self._change(spec, work, spec, lookup.read_id(self._schema.open([spec]), spec, id))
-
-    def _start(self, event_loop: asyncio.AbstractEventLoop | None = None) -> Launch:
-        return self._launcher.start(self._schema, self._specs, self._options, event_loop)
+    def _start(self, event_loop: asyncio.AbstractEventLoop | None = None, signals: Signals | None = None) -> None:
+        self._lifecycle.start(self._specs.values(), self._options, event_loop, signals or Signals())
 
     def _work(self, *, until_drained: bool) -> None:
         signals = Signals()
         with signals.handled():
-            launch = self._start()
-            signals.direct_at(launch)
+            self._start(signals=signals)
             try:
-                launch.wait(until_drained=until_drained)
+                self._lifecycle.wait(until_drained=until_drained)
             finally:
                 self.stop()

@@ -7,29 +7,29 @@ from typing import Annotated, Any
 
 import typer
 
-from deadpool.cli import preparing, seeing, steering, upcoming, working
-from deadpool.cli.loading import APP_VARIABLE, App
+from deadpool.cli import control, deploy, run, status, upcoming
+from deadpool.cli.arguments import APP_VARIABLE, App
 from deadpool.cli.output import complain
-from deadpool.frontend.words import EXPLAINED, explain
+from deadpool.frontend.formatting import EXPLAINED, explain
 
 COMMANDS = {
-    "Work": {"run": working.run, "dashboard": working.dashboard},
+    "Work": {"run": run.run, "dashboard": run.dashboard},
     "See": {
-        "status": seeing.status,
-        "list": seeing.list_rows,
-        "show": seeing.show,
+        "status": status.status,
+        "list": status.list_rows,
+        "show": status.show,
         "next": upcoming.next_instants,
-        "health": seeing.health,
+        "health": status.health,
     },
     "Steer": {
-        "trigger": steering.trigger,
-        "retry": steering.retry,
-        "cancel": steering.cancel,
-        "pause": steering.pause,
-        "resume": steering.resume,
-        "backfill": steering.backfill,
+        "trigger": control.trigger,
+        "retry": control.retry,
+        "cancel": control.cancel,
+        "pause": control.pause,
+        "resume": control.resume,
+        "backfill": control.backfill,
     },
-    "Deploy": {"check": preparing.check, "migrate": preparing.migrate},
+    "Deploy": {"check": deploy.check, "migrate": deploy.migrate},
 }
 # Click's UsageError, which Typer does not export, and which newer releases take from their own copy of Click.
 BadUsage: Any = typer.BadParameter.__base__

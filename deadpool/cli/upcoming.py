@@ -7,11 +7,11 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from deadpool.cli.loading import App, AsJson, JobName, load
+from deadpool.cli.arguments import App, AsJson, JobName, load
 from deadpool.cli.output import complain, print_json, print_table, say, styled
-from deadpool.frontend.internals import Internals
-from deadpool.frontend.times import read_time
-from deadpool.frontend.words import schedule_text, time_text
+from deadpool.frontend.formatting import schedule_text, time_text
+from deadpool.frontend.parsing import read_time
+from deadpool.frontend.pool_access import PoolAccess
 from deadpool.model.errors import Refused
 from deadpool.model.policies import MOST_AT_ONCE
 from deadpool.schedules import Schedule, following
@@ -34,7 +34,7 @@ def next_instants(
     as_json: AsJson = False,
 ) -> None:
     """Show a job's coming instants, with clock changes marked. Needs no database."""
-    spec = Internals(load(app)).spec(job)
+    spec = PoolAccess(load(app)).spec(job)
     if not isinstance(spec.repeat, Schedule):
         raise Refused(f"{spec.name} has no fixed instants ({schedule_text(spec)}); `deadpool status` has its next run")
     instants = list(islice(_instants(spec.repeat, spec.zone, read_time(after, spec.zone)), limit))

@@ -5,10 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from deadpool.executor.launch import Launch
+from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _replaced: dict[int, Any] = {}
@@ -17,25 +14,16 @@ _forking = threading.local()
 
 
 class Signals:
-    """The first stops the launch, even one that is yet to come. A second ends the wait for running work."""
+    """Counts stop signals. The first asks the worker to stop, and a second ends its wait for running work."""
 
     def __init__(self) -> None:
-        self._launch: Launch | None = None
-        self._received = 0
-
-    def direct_at(self, launch: "Launch") -> None:
-        self._launch = launch
-        launch.stopping |= bool(self._received)
+        self.received = 0
 
     def handled(self) -> AbstractContextManager[None]:
         return handled_by(self._receive)
 
     def _receive(self, *_: object) -> None:
-        self._received += 1
-        if self._launch:
-            self._launch.stopping = True
-            if self._received == 2:
-                self._launch.hurry.set()
+        self.received += 1
 
 
 @contextmanager

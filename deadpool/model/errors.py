@@ -64,6 +64,10 @@ class WorkerLost(Exception):
     """The worker, child process or database connection went away before the attempt was recorded."""
 
 
+class ClaimLost(Exception):
+    """The guard refused a write: the row has been cancelled, recovered or deleted."""
+
+
 class UsageError(Exception):
     """A mistake that the message explains in full, so a front end shows it without a traceback."""
 

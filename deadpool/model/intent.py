@@ -8,7 +8,7 @@ from sqlalchemy import BigInteger, Column, Index, Integer, String, Table, event,
 from sqlalchemy.orm import Mapped, Mapper, mapped_column
 from sqlalchemy.schema import conv
 
-from deadpool.model.columns import DatabaseNow, any_text, instant
+from deadpool.model.column_types import DatabaseNow, any_text, instant
 from deadpool.model.errors import PolicyError
 
 PENDING, RUNNING, DONE, FAILED, SKIPPED, CANCELLED = STATES = (
@@ -102,7 +102,7 @@ for _each in job_columns():
     )
 
 
-def key_column(mapper: Mapper[Any]) -> Column[Any]:
+def id_column(mapper: Mapper[Any]) -> Column[Any]:
     """The column that identifies a row. A partitioned table's primary key has others beside the mapper's."""
     own = list(mapper.local_table.primary_key)
     if len(own) == 1:

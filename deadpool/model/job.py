@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 from sqlalchemy import ColumnElement, SQLColumnExpression, true
 from sqlalchemy.orm import Session
 
-from deadpool.model import checks
+from deadpool.model import validation
 from deadpool.model.intent import Intent
 from deadpool.model.policies import AfterEach, AtMost, Misfire, Quota, Rate, RunLatest
 from deadpool.model.retry import Retry
@@ -49,7 +49,7 @@ class BaseJob:
     timeout: timedelta | None = timedelta(hours=1)
     """The limit on each attempt."""
     failure: Retry | None = None
-    """What follows an exception. With None: log, record, stop."""
+    """What follows an exception. With None, the row fails at once."""
     recoveries: int = 3
     """How often an attempt whose worker died is started again. 0 means at most once."""
     isolation: Literal["thread", "process"] = "thread"
@@ -61,15 +61,15 @@ class BaseJob:
         super().__init_subclass__(**options)
         if cls.__module__ == __name__:
             return
-        checks.check_class(cls, _kind(cls))
-        for policy in checks.policies_of(_kind(cls)):
+        validation.check_class(cls, _kind(cls))
+        for policy in validation.policies_of(_kind(cls)):
             declared = inspect.getattr_static(cls, policy)
             if inspect.isdatadescriptor(declared) and not isinstance(declared, _Replaceable | MemberDescriptorType):
                 setattr(cls, policy, _Replaceable(policy, declared))
 
     def using(self, **policy: Any) -> Self:
         """A copy with some policy replaced, such as `job.using(name="rates-eu", repeat=...)`."""
-        checks.check_replacements(self.name, _kind(type(self)), policy)
+        validation.check_replacements(self.name, _kind(type(self)), policy)
         twin, replaced = copy.copy(self), getattr(self, "_replaced", {}) | policy
         # A class that copies only its own fields, as a frozen slots dataclass does, has lost the earlier replacements.
         values = policy if hasattr(twin, "_replaced") else replaced
@@ -104,7 +104,7 @@ class Job(BaseJob):
         raise NotImplementedError
 
     def may_run(self, run: Run, /) -> bool | Any:
-        """The domain's last word before `perform`. False records the row as skipped."""
+        """A final check before `perform`. False records the row as skipped."""
         return True
 
     def handle_failure(self, run: Run, error: Exception, /) -> timedelta | Any | None:
@@ -154,7 +154,7 @@ class IntentJob(BaseJob, Generic[IntentT]):
         return None
 
     def may_run(self, intent: IntentT, run: Run, /) -> bool | Any:
-        """The domain's last word before `perform`. False records the row as skipped."""
+        """A final check before `perform`. False records the row as skipped."""
         return True
 
     def handle_failure(self, intent: IntentT, run: Run, error: Exception, /) -> timedelta | Any | None:

@@ -1,32 +1,39 @@
-"""A job's policy, read once and checked as a whole."""
+"""A job's policy, read once and checked as a whole, and a pool's jobs by name."""
 
+import difflib
 import inspect
 import pickle
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, tzinfo
 from typing import Any, get_args
 
 from sqlalchemy import inspect as inspect_mapping
 from sqlalchemy.orm import Mapper
 
-from deadpool.model import checks
-from deadpool.model.errors import PolicyError
+from deadpool.model import validation
+from deadpool.model.errors import NotFound, PolicyError, Refused
 from deadpool.model.intent import Intent
-from deadpool.model.job import IntentJob, Job
+from deadpool.model.job import BaseJob, IntentJob, Job
 from deadpool.model.policies import AfterEach, Misfire, Rate
 from deadpool.schedules import Schedule, zone_of
 
+JobRef = BaseJob | type[BaseJob] | str
+Hook = Callable[..., Any]
+
 
 class Spec:
-    """What the store and the executor know of a job. `model` is None for a job whose rows are in the ledger."""
+    """What the store and the executor know of a job.
+
+    `model` is None for a job whose rows are in the ledger. A hook is None unless the job has written its own.
+    """
 
     def __init__(self, job: Job | IntentJob[Any]) -> None:
         if not isinstance(job, Job | IntentJob):
             fix = f"an instance: {job.__name__}()" if isinstance(job, type) else "an instance of a Job or IntentJob"
             raise PolicyError(f"jobs holds {job!r}; use {fix}")
         kind = Job if isinstance(job, Job) else IntentJob
-        checks.check_instance(job, kind)
+        validation.check_instance(job, kind)
         self.job: Any = job
-        self.hooks = frozenset(hook for hook in checks.hooks_of(kind) if checks.declares(job, kind, hook))
         self.name, self.delay, self.timeout, self.keep = job.name, job.delay, job.timeout, job.keep
         self.concurrency, self.recoveries, self.isolation = job.concurrency, job.recoveries, job.isolation
         self.repeat: Schedule | AfterEach | None = job.repeat
@@ -34,38 +41,51 @@ class Spec:
         self.rate: Rate | None = None if isinstance(job, Job) else job.rate
         self.batch_size = IntentJob.batch_size if isinstance(job, Job) else job.batch_size
         self.model = None if isinstance(job, Job) else _model_of(job)
-        self.batched = "perform_batch" in self.hooks
+
+        def own(name: str) -> Hook | None:
+            if not (hasattr(kind, name) and validation.declares(job, kind, name)):
+                return None
+            return lambda *arguments: getattr(job, name)(*arguments)  # Looked up late, so that a test can patch it.
+
+        self.perform, self.perform_batch, self.may_run = own("perform"), own("perform_batch"), own("may_run")
+        self.handle_failure, self.gave_up = own("handle_failure"), own("gave_up")
+        self.eligible, self.order, self.quota = own("eligible"), own("order"), own("quota")
+        self.recurrence, self.archive = own("recurrence"), own("archive")
+
+        self.batched = self.perform_batch is not None
         self.is_async = inspect.iscoroutinefunction(getattr(job, "perform_batch" if self.batched else "perform"))
         self.zone: tzinfo = zone_of(self.repeat) if isinstance(self.repeat, Schedule) else UTC
         self.shared_key = self.concurrency.key if self.concurrency else None
-        self.locks = self._locks()
-        self.limited = bool(self.locks)
-        self.skips_overlap = bool(self.concurrency and not self.concurrency.wait)
-        # A new row of such a job must be given its first instant before it can be claimed.
-        self.places_rows = bool(self.model and (self.delay or self.repeat or "recurrence" in self.hooks))
-        self.warnings = checks.disguised_hooks(job, kind)
+        self.limit_keys = self._limit_keys()
+        self.has_plan = self.model is None
+        """Whether the planner makes rows for this job from its `repeat`."""
+        self.skip_on_overlap = bool(self.has_plan and self.concurrency and not self.concurrency.wait)
+        self.schedules_new_rows = bool(self.model and (self.delay or self.repeat or self.recurrence))
+        """Whether a new row must be given its first instant before it can be claimed."""
+        self.has_hooks_after_failure = bool(self.handle_failure or self.gave_up or self.recurrence)
+        self.warnings = validation.disguised_hooks(job, kind)
         if problem := self._contradiction():
             raise PolicyError(f"{self.name} {problem}")
 
     def _contradiction(self) -> str | None:
-        if not self.hooks & {"perform", "perform_batch"}:
+        if not (self.perform or self.perform_batch):
             return "has no perform method; write one"
-        if self.hooks >= {"perform", "perform_batch"}:
+        if self.perform and self.perform_batch:
             return "has both perform and perform_batch; keep one"
         if self.misfire != Job.misfire and self.repeat is None:
             return f"has misfire = {self.misfire!r} but no repeat; set repeat or remove misfire"
         if self.model and isinstance(self.repeat, AfterEach):
             return f"has repeat = {self.repeat!r}, which cannot apply to rows; use a schedule, or recurrence()"
-        if self.model and "quota" in self.hooks and self.model.__tenant__ is None:
+        if self.model and self.quota and self.model.__tenant__ is None:
             return f"has a quota but no tenants; set {self.model.__name__}.__tenant__ to a column's name"
-        if "archive" in self.hooks and self.keep is None:
+        if self.archive and self.keep is None:
             return "has an archive method but keep is None, so it would never be called; set keep"
         return None
 
-    def _locks(self) -> list[str]:
-        """The names of the limits that a claim must lock. That of `concurrency` is last."""
+    def _limit_keys(self) -> list[str]:
+        """The names of the rows in deadpool_limits that a claim must lock. That of `concurrency` is last."""
         shared = self.shared_key
-        own = self.rate or "quota" in self.hooks or (self.concurrency and not shared)
+        own = self.rate or self.quota or (self.concurrency and not shared)
         return [*([f"job:{self.name}"] if own else []), *([f"key:{shared}"] if shared else [])]
 
     @classmethod
@@ -83,6 +103,45 @@ class Spec:
                 f'{self.name} has isolation = "process" but cannot be pickled ({error}); '
                 "define it at module level, and open clients and locks inside perform"
             ) from error
+
+
+def read_specs(jobs: Iterable[Job | IntentJob[Any]]) -> dict[str, Spec]:
+    """Read the jobs of one pool into specs by name, checked against each other."""
+    if not isinstance(jobs, Iterable):
+        raise PolicyError(f"jobs is {jobs!r}; use a list of instances, such as [UpdateRates()]")
+    specs: dict[str, Spec] = {}
+    tables: dict[object, Spec] = {}
+    keys: dict[str, tuple[str, int]] = {}
+    for spec in map(Spec, jobs):
+        if specs.setdefault(spec.name, spec) is not spec:
+            raise PolicyError(f'two jobs are named {spec.name!r}; register one as job.using(name="...")')
+        if spec.model and (first := tables.setdefault(spec.model, spec)) is not spec:
+            raise PolicyError(f"{first.name} and {spec.name} both work on {spec.model.__name__}; one table has one job")
+        if (limit := spec.concurrency) and limit.key:
+            other, n = keys.setdefault(limit.key, (spec.name, limit.n))
+            if n != limit.n:
+                raise PolicyError(
+                    f"{other} and {spec.name} share the key {limit.key!r} but allow {n} and {limit.n}; use one number"
+                )
+    return specs
+
+
+def find_spec(specs: Mapping[str, Spec], job: JobRef) -> Spec:
+    """The job that an instance, a class or a name stands for."""
+    if isinstance(job, type):
+        found = [spec for spec in specs.values() if type(spec.job) is job]
+        found = found or [spec for spec in specs.values() if isinstance(spec.job, job)]
+        if len(found) > 1:
+            raise Refused(f"{job.__name__} is registered as {', '.join(each.name for each in found)}; name one")
+        if found:
+            return found[0]
+    name = job.__name__ if isinstance(job, type) else str(getattr(job, "name", job)).strip()
+    if name in specs and not isinstance(job, type):
+        return specs[name]
+    by_lower = {known.lower(): known for known in specs}
+    near = [by_lower[each] for each in difflib.get_close_matches(name.lower(), by_lower, 1)]
+    hint = f"did you mean {near[0]}?" if near and near[0] != name else f"it has {', '.join(specs) or 'none'}"
+    raise NotFound(f"the pool has no job {name!r}; {hint}")
 
 
 def _model_of(job: IntentJob[Any]) -> type[Intent]:

@@ -1,1 +1,47 @@
-"""All SQL: the tables, the claim, the guard, the ledger and the limits."""
+"""All of Deadpool's SQL. These are the only names that other layers import."""
+
+from deadpool.store.admin.status import COUNT_CAP
+from deadpool.store.db.clock import Clock
+from deadpool.store.db.engines import is_in_memory, read_url
+from deadpool.store.db.errors import Busy, Unavailable
+from deadpool.store.db.greenlets import await_only, greenlet_spawn, in_greenlet, off_loop
+from deadpool.store.poll import Poll, Poller
+from deadpool.store.queues.intents import IntentQueue
+from deadpool.store.queues.leases import Expired
+from deadpool.store.queues.outcomes import RecordResult
+from deadpool.store.queues.queue import Queue
+from deadpool.store.queues.session import Fault, RunSession
+from deadpool.store.queues.table import QueueTable
+from deadpool.store.queues.tenants import TENANTS_PER_PAGE
+from deadpool.store.schema.tables import TABLE_NAMES
+from deadpool.store.store import Address, Store
+from deadpool.store.wakeups import WAKEUP_GAP
+from deadpool.store.workers import WorkerRecord
+
+__all__ = [
+    "COUNT_CAP",
+    "TABLE_NAMES",
+    "TENANTS_PER_PAGE",
+    "WAKEUP_GAP",
+    "Address",
+    "Busy",
+    "Clock",
+    "Expired",
+    "Fault",
+    "IntentQueue",
+    "Poll",
+    "Poller",
+    "Queue",
+    "QueueTable",
+    "RecordResult",
+    "RunSession",
+    "Store",
+    "Unavailable",
+    "WorkerRecord",
+    "await_only",
+    "greenlet_spawn",
+    "in_greenlet",
+    "is_in_memory",
+    "off_loop",
+    "read_url",
+]

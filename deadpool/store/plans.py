@@ -1,79 +1,76 @@
-"""Each job's place in its schedule, and the ledger rows that moving it on creates."""
+"""Moves jobs' plans on, and inserts their occurrences in the same transaction."""
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from datetime import datetime
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sqlalchemy import Update, insert, select, update
+from sqlalchemy import Update, select, update
 
+from deadpool.grouping import grouped
 from deadpool.model.intent import DONE, PENDING, RUNNING
-from deadpool.store.database import reads, writes
+from deadpool.rules.planning import NewOccurrence, Plan, PlanUpdate
+from deadpool.store.db.database import Database
+from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects import Dialect
-from deadpool.store.grouping import grouped
-from deadpool.store.link import Link, Query
-from deadpool.store.queue import in_state
-from deadpool.store.tables import jobs, ledger
-
-
-class Plan(NamedTuple):
-    """A job's row, as far as the planner cares."""
-
-    name: str
-    version: int
-    paused: bool
-    resumed_at: datetime | None
-    schedule: str | None
-    first_seen_at: datetime | None
-    planned_to: datetime | None
-    next_at: datetime | None
-
+from deadpool.store.dialects.base import Query
+from deadpool.store.queues.ledger import LedgerQueue
+from deadpool.store.queues.table import in_state
+from deadpool.store.schema.tables import jobs, ledger
 
 PLAN_COLUMNS = [jobs.c[name] for name in Plan._fields]
-_MOVED = ("resumed_at", "schedule", "first_seen_at", "planned_to", "next_at")
+_UPDATED = ("resumed_at", "schedule", "first_seen_at", "planned_to", "next_at")
 
 
-@dataclass(slots=True)
-class Move:
-    """A new plan, to replace the stored one of the same version, and the rows that go with it."""
+class Planned(NamedTuple):
+    """Every plan as it now stands, and by id, the new rows that stand for missed instants."""
 
-    plan: Plan
-    rows: list[dict[str, Any]] = field(default_factory=list)
-
-    @property
-    def result(self) -> Plan:
-        """The stored plan, once this move has been made."""
-        return self.plan._replace(version=self.plan.version + 1)
+    plans: list[Plan]
+    skipped: dict[int, NewOccurrence]
 
 
-def new_row(job: str, origin: str, scheduled_for: datetime, **columns: Any) -> dict[str, Any]:
-    """The columns of a new ledger row. Every row names the same ones, so that many make one INSERT."""
-    times = {"job_scheduled_for": scheduled_for, "job_due_at": scheduled_for, "job_finished_at": None}
-    plain = {"job_state": PENDING, "impatient": False, "missed": 0, "missed_until": None, "reason": None}
-    return {"job": job, "origin": origin, "payload": None, "job_error": None, **times, **plain, **columns}
+class Plans:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def update(self, updates: Sequence[PlanUpdate]) -> Planned:
+        """Make the updates that no other worker has made first."""
+        return self._database.write(lambda transaction: _update(transaction, updates))
+
+    def first_seen_at(self, job: str) -> datetime | None:
+        query = select(jobs.c.first_seen_at).where(jobs.c.name == job)
+        return self._database.read(lambda transaction: transaction.execute(query).scalar())
+
+    def last_scheduled(self, job: str) -> tuple[bool, datetime | None]:
+        """Whether the schedule has made any row for this job, and when the latest one ended, if it has."""
+        c = ledger.c
+        latest = select(c.job_finished_at).where(c.job == job, c.origin == "schedule")
+        latest = latest.order_by(c.job_scheduled_for.desc()).limit(1)
+        row = self._database.read(lambda transaction: transaction.execute(latest).first())
+        return row is not None, row[0] if row else None
 
 
-@writes
-def advance(link: Link, moves: Sequence[Move]) -> tuple[list[Plan], list[tuple[Any, dict[str, Any]]]]:
-    """Make the moves that no other worker has made first.
+def instants_with_rows(transaction: Transaction, job: str, start: datetime, end: datetime) -> set[datetime]:
+    """The instants in this range that have a row that is done or still to run."""
+    c = ledger.c
+    rows = select(c.job_scheduled_for).where(c.job == job, in_state(c, PENDING, RUNNING, DONE))
+    return set(transaction.execute(rows.where(c.job_scheduled_for.between(start, end))).scalars())
 
-    Returns every plan as it now stands, and the id and columns of each new row that records a skip.
-    """
-    locking, moving = _statements(link.dialect)
-    locked = link.execute(locking, {"names": [move.plan.name for move in moves]}).all()
+
+def _update(transaction: Transaction, updates: Sequence[PlanUpdate]) -> Planned:
+    locking, updating = _statements(transaction.dialect)
+    locked = transaction.execute(locking, {"names": [each.plan.name for each in updates]}).all()
     stored = {row.name: Plan(*row[:-1]) for row in locked}
     backfilled_to = {row.name: row.backfilled_to for row in locked}
-    won = [move for move in moves if move.plan.name in stored and stored[move.plan.name].version == move.plan.version]
-    stored |= {move.plan.name: move.result for move in won}
-    for values, alike in grouped((move.plan for move in won), attrgetter(*_MOVED)).items():
-        link.execute(moving, dict(zip(_MOVED, values, strict=True), names=[plan.name for plan in alike]))
-    rows = [row for move in won for row in _not_backfilled(link, move.rows, backfilled_to[move.plan.name])]
-    skips = [(add(link, row), row) for row in rows if row["missed"]]
-    if pending := [row for row in rows if not row["missed"]]:
-        link.insert_many(ledger, pending)
-    return list(stored.values()), skips
+    won = [each for each in updates if each.plan.name in stored and stored[each.plan.name].version == each.plan.version]
+    stored |= {each.plan.name: each.stored for each in won}
+    for values, alike in grouped((each.plan for each in won), attrgetter(*_UPDATED)).items():
+        transaction.execute(updating, dict(zip(_UPDATED, values, strict=True), names=[plan.name for plan in alike]))
+    new = [row for each in won for row in _not_backfilled(transaction, each.occurrences, backfilled_to[each.plan.name])]
+    skipped = {LedgerQueue.insert(transaction, each): each for each in new if each.missed}
+    LedgerQueue.insert_many(transaction, [each for each in new if not each.missed])
+    return Planned(list(stored.values()), skipped)
 
 
 @functools.cache
@@ -83,35 +80,10 @@ def _statements(dialect: Dialect) -> tuple[Query, Update]:
     return locking, update(jobs).where(named).values(version=jobs.c.version + 1)
 
 
-def add(link: Link, row: dict[str, Any]) -> int:
-    key = link.execute(insert(ledger), row).inserted_primary_key
-    assert key is not None
-    return int(key[0])
-
-
-def covered(link: Link, job: str, start: datetime, end: datetime) -> set[datetime]:
-    """The instants in this range that have a row that is done or still to run."""
-    c = ledger.c
-    rows = select(c.job_scheduled_for).where(c.job == job, in_state(c, PENDING, RUNNING, DONE))
-    return set(link.execute(rows.where(c.job_scheduled_for.between(start, end))).scalars())
-
-
-def _not_backfilled(link: Link, rows: list[dict[str, Any]], backfilled_to: datetime | None) -> list[dict[str, Any]]:
-    if not rows or backfilled_to is None or rows[0]["job_scheduled_for"] > backfilled_to:
-        return rows
-    taken = covered(link, rows[0]["job"], rows[0]["job_scheduled_for"], backfilled_to)
-    return [row for row in rows if row["missed"] or row["job_scheduled_for"] not in taken]
-
-
-@reads
-def first_seen_at(link: Link, job: str) -> datetime | None:
-    return link.execute(select(jobs.c.first_seen_at).where(jobs.c.name == job)).scalar()
-
-
-@reads
-def last_scheduled(link: Link, job: str) -> tuple[bool, datetime | None]:
-    """Whether the schedule has made any row for this job, and when the latest one ended, if it has."""
-    c = ledger.c
-    latest = select(c.job_finished_at).where(c.job == job, c.origin == "schedule")
-    row = link.execute(latest.order_by(c.job_scheduled_for.desc()).limit(1)).first()
-    return row is not None, row[0] if row else None
+def _not_backfilled(
+    transaction: Transaction, occurrences: Sequence[NewOccurrence], backfilled_to: datetime | None
+) -> Sequence[NewOccurrence]:
+    if not occurrences or backfilled_to is None or occurrences[0].scheduled_for > backfilled_to:
+        return occurrences
+    taken = instants_with_rows(transaction, occurrences[0].job, occurrences[0].scheduled_for, backfilled_to)
+    return [each for each in occurrences if each.missed or each.scheduled_for not in taken]

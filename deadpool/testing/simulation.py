@@ -3,7 +3,7 @@
 import asyncio
 import math
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from datetime import datetime, timedelta
 from typing import Any, Literal, Self
@@ -12,19 +12,24 @@ from sqlalchemy import URL, Engine, MetaData, event, make_url
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from sqlalchemy.orm import Session
 
+from deadpool.executor.attempts.tracker import AttemptTracker
+from deadpool.executor.inbox import Inbox
+from deadpool.executor.reporting.events import Events
+from deadpool.executor.reporting.tracing import Tracer
+from deadpool.executor.runners.runner import Runners
 from deadpool.executor.worker import Worker
+from deadpool.model.claim import Outcome
+from deadpool.model.intent import FAILED
 from deadpool.model.job import IntentJob, Job
 from deadpool.model.policies import is_span
-from deadpool.model.roster import read_specs
-from deadpool.model.spec import Spec
+from deadpool.model.records import Event
+from deadpool.model.spec import Spec, read_specs
 from deadpool.pool import Deadpool
 from deadpool.schedules import utc
-from deadpool.store.engines import is_in_memory, read_url
-from deadpool.store.queue import queue_of
-from deadpool.store.sessions import OWNER
-from deadpool.store.stamping import Stamper
+from deadpool.store import Busy, Clock, IntentQueue, is_in_memory, read_url
 from deadpool.testing.histories import Fault
-from deadpool.testing.virtual import Stage, VirtualClock
+from deadpool.testing.virtual_clock import NewIntents, VirtualClock
+from deadpool.testing.virtual_runner import VirtualProcess, VirtualRunner
 
 ASYNC_DRIVERS = {"sqlite": "aiosqlite", "postgresql": "psycopg", "mysql": "aiomysql", "mariadb": "aiomysql"}
 SETTLING = timedelta(minutes=2)
@@ -56,14 +61,16 @@ class Simulation:
         self._cleanup.callback(self._event_loop.close)
         self.pool = self._build_pool(read_specs(jobs).values(), database)
         """The pool, for asking, steering and seeing. Do not start it."""
-        specs = self.pool._specs.values()
-        of_intents = (queue_of(spec, self.pool._database.dialect).table.metadata for spec in specs if spec.model)
+        self._store = store = self.pool._store
+        self._queues = [store.queue(spec) for spec in self.pool._specs.values()]
+        of_intents = (queue.table.table.metadata for queue in self._queues if isinstance(queue, IntentQueue))
         for each in filter(None, dict.fromkeys([metadata, *of_intents])):
-            each.create_all(self.pool._database.application)
-        self._stamper = Stamper(self.pool._schema.open(specs), specs)
-        self._stage = self._start_worker()
-        self._cleanup.callback(lambda: self._stage.clear())
-        self._stage.worker.loop.plan()
+            each.create_all(store.engine)
+        store.schema.open(self._queues)
+        self._new_intents = NewIntents(store, self._queues)
+        self._start_worker()
+        self._cleanup.callback(lambda: self._process.end(self._worker.tracker))
+        self._worker.dispatcher.plan_only()
 
     def __enter__(self) -> Self:
         return self
@@ -77,19 +84,22 @@ class Simulation:
         return self._clock.time
 
     def session(self) -> Session:
-        """A new session on the database. The intents that it commits are stamped with the virtual time."""
-        session = Session(self.pool._database.application, info={OWNER: self.pool._database})
-        event.listen(
-            session, "after_commit", lambda _: None if session.in_nested_transaction() else self._stamper.stamp()
-        )
+        """A new session on the database. The intents that it commits fall due at the virtual time."""
+        session = self._store.session()
+
+        @event.listens_for(session, "after_commit")
+        def move_new_intents(_: Session) -> None:
+            if not session.in_nested_transaction():
+                self._new_intents.move_to_virtual_time()
+
         self._cleanup.callback(session.close)
         return session
 
     def advance(self, span: timedelta) -> None:
         """Let this much time pass, running everything that falls due up to and including its end."""
         end = self.now + _checked(span)
-        for turns in self._stage.worker.loop.claimer.turns.values():
-            turns.forget()
+        for rotation in self._worker.dispatcher.claimer.rotations.values():
+            rotation.forget_quotas()
         while True:
             wait = self._settle()
             if self.now >= end:
@@ -97,18 +107,17 @@ class Simulation:
             # At least a microsecond, or a wait that rounds down to nothing would never end.
             step = max(timedelta(seconds=min(wait, (end - self.now).total_seconds())), timedelta.resolution)
             self._clock.time = min(self.now + step, end)
-        self._stage.worker.heartbeat.step()
-        while self._stage.worker.sweeper.sweep():
+        self._worker.heartbeat.step()
+        while self._worker.pruner.prune_a_batch():
             pass
         self._raise_first_error()
 
     def outage(self, span: timedelta) -> None:
         """Stop the worker, let this much time pass, and start a new one, which acts at the next `advance`."""
-        stage, holdings = self._stage, self._stage.worker.holdings
-        self._stamper.stamp()
-        stage.worker.hand_back()
-        holdings.cancel_all()
-        while stage.run() | holdings.recorder.flush():
+        self._new_intents.move_to_virtual_time()
+        self._worker.runners.release_waiting()
+        self._worker.tracker.interrupt_for_shutdown()
+        while self._run_attempts() | self._worker.tracker.recorder.flush():
             pass
         self._clock.time += _checked(span)
         self._replace_worker()
@@ -139,11 +148,11 @@ class Simulation:
             database = f"sqlite:///{self._cleanup.enter_context(tempfile.TemporaryDirectory())}/simulation.db"
         jobs, needs_async = [spec.job for spec in specs], any(spec.is_async for spec in specs)
         pool = Deadpool(database, jobs, async_engine=self._async_engine(read_url(database)) if needs_async else None)
-        pool._database.clock = self._clock
-        if pool._database.dialect.one_writer:
-            pool._database.patience = 0.05  # With no other thread to free a lock, waiting for one is futile.
-        for engine in (pool._database.application, pool._database.coordination) if scratch else ():
-            event.listen(engine, "connect", _hurry)
+        # With no other thread to free SQLite's write lock, waiting for it is futile.
+        pool._store.use_clock(self._clock, 0.05 if url.get_backend_name() == "sqlite" else pool._store.patience)
+        if scratch:
+            for engine in pool._store.engines():
+                event.listen(engine, "connect", _never_wait)
         self._cleanup.callback(pool.stop)
         return pool
 
@@ -157,61 +166,89 @@ class Simulation:
             return engine
         return None
 
-    def _start_worker(self) -> Stage:
-        worker = Worker(self.pool._database, self.pool._specs, self.pool._options)
-        worker.setting.reporter.on_error = self._note_error
-        return Stage(worker, self._crashes, self._event_loop)
+    def _start_worker(self) -> None:
+        store, options = self._store, self.pool._options
+        self._process = process = VirtualProcess(self._event_loop, self._crashes, self._note_error)
+
+        def make_runners(tracker: AttemptTracker, inbox: Inbox, tracer: Tracer) -> Runners:
+            sizes = options.threads, options.tasks
+            self._runners = [VirtualRunner(size, store, options, tracker, inbox, tracer, process) for size in sizes]
+            return Runners(*self._runners)
+
+        events = _RaisingEvents(self._clock, options.listeners, self._note_error)
+        self._worker = Worker(store, self._queues, options, events, make_runners)
 
     def _replace_worker(self) -> None:
-        self._stage.clear()
-        self._stage.worker.heartbeat.leave()
-        self._stage = self._start_worker()
+        self._process.end(self._worker.tracker)
+        self._worker.heartbeat.leave()
+        self._start_worker()
+
+    def _run_attempts(self) -> bool:
+        """Resume the jobs whose sleep is over, and start those that are waiting. Returns whether anything ran."""
+        ran = self._process.wake_sleepers(self.now)
+        for runner in self._runners:
+            ran |= runner.start_waiting()
+        return ran
 
     def _settle(self) -> float:
         """Do all that is due at this instant, and return the seconds until more is."""
         changed = True
         for _ in range(MOST_STEPS_IN_AN_INSTANT):
-            stage, worker = self._stage, self._stage.worker
-            waits = [worker.watchdog.step(), worker.keeper.step()]
-            worker.probe(stage.on_loop)
-            ran = stage.run()
-            if stage.crashed:
+            worker = self._worker
+            waits = [worker.watchdog.step(), worker.renewer.step()]
+            worker.prober.step()
+            ran = self._run_attempts()
+            if self._process.crashed:
                 self._replace_worker()
                 continue
-            ran |= worker.holdings.recorder.flush()
+            ran |= worker.tracker.recorder.flush()
             self._raise_first_error()
-            self._stamper.stamp()
-            # There is no poll: instead the worker looks whenever anything may have changed.
+            self._new_intents.move_to_virtual_time()
+            # No timer makes the worker poll. Instead it does so whenever anything may have changed.
             if ran or changed:
-                worker.loop.look_soon(0)
+                worker.inbox.poll_soon()
             changed = False
-            waits += [self._step(worker), stage.first_waking(), worker.holdings.outages.next_probe()]
-            if not ran and min(waits) > 0:
+            waits += [self._dispatch(), self._process.until_first_waking(self.now), worker.prober.until_next_step()]
+            if not ran and min(waits) > 0 and not worker.inbox.has_messages:
                 return min(waits)
         raise RuntimeError(f"at {self.now}, work keeps falling due at once, so time cannot move on")
 
-    def _step(self, worker: Worker) -> float:
+    def _dispatch(self) -> float:
+        dispatcher = self._worker.dispatcher
         try:
-            wait = worker.step()
-        except Exception as error:
-            if not self.pool._database.is_contention(error):
-                raise
-            locked: Exception | None = error
-            wait = math.inf
-        else:
-            locked = worker.loop.claimer.contention
-        if locked and self._stage.first_waking() == math.inf:
-            raise RuntimeError("the database is locked; commit or close your session before time moves") from locked
+            wait, busy = dispatcher.step(), dispatcher.claimer.busy
+        except Busy as error:
+            wait, busy = math.inf, error
+        if busy and not self._process.sleepers:
+            raise RuntimeError("the database is locked; commit or close your session before time moves") from busy
         return wait
 
-    def _note_error(self, error: BaseException, final: bool) -> None:
-        if self._raise_errors and (final or isinstance(error, AssertionError)):
+    def _note_error(self, error: BaseException, *, ended_its_row: bool = False) -> None:
+        if self._raise_errors and (ended_its_row or isinstance(error, AssertionError)):
             self._errors.append(error)
 
     def _raise_first_error(self) -> None:
         if self._errors:
             error, self._errors = self._errors[0], []
             raise error
+
+
+class _RaisingEvents(Events):
+    """Also shows the simulation each error, so that it can raise those that a test should hear of."""
+
+    def __init__(self, clock: Clock, listeners: Sequence[Callable[[Event], object]], note: Callable[..., None]) -> None:
+        super().__init__(clock, listeners)
+        self._note = note
+
+    def outcomes(self, spec: Spec, written: Sequence[Outcome], lost: Sequence[Outcome] = ()) -> None:
+        for each in written:
+            if each.exception:
+                self._note(each.exception, ended_its_row=each.state == FAILED)
+        super().outcomes(spec, written, lost)
+
+    def trouble(self, what: str, error: BaseException, job: str | None = None) -> None:
+        self._note(error)
+        super().trouble(what, error, job)
 
 
 def _in_event_loop() -> bool:
@@ -221,7 +258,7 @@ def _in_event_loop() -> bool:
         return False
 
 
-def _hurry(connection: Any, _: object) -> None:
+def _never_wait(connection: Any, _: object) -> None:
     connection.execute("PRAGMA synchronous = OFF")
     connection.execute("PRAGMA busy_timeout = 0")
 

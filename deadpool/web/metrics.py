@@ -12,9 +12,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from deadpool.executor.reporter import LOST
-from deadpool.frontend.internals import Internals
-from deadpool.frontend.words import EXPLAINED
+from deadpool.executor.reporting.events import LOST
+from deadpool.frontend.formatting import EXPLAINED
+from deadpool.frontend.pool_access import PoolAccess
 from deadpool.model.intent import DONE, FAILED
 from deadpool.model.records import Event, JobStatus
 from deadpool.pool import Deadpool
@@ -43,8 +43,8 @@ def monitoring(pool: Deadpool) -> ASGIApp:
     It counts this process's outcomes from now on, so build it once, before the pool starts. It asks for no token.
     """
     registry = CollectorRegistry()
-    registry.register(Standing(pool))
-    Internals(pool).listen(Outcomes(pool, registry).count)
+    registry.register(JobGauges(pool))
+    PoolAccess(pool).listen(Outcomes(pool, registry).count)
 
     def metrics(request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
@@ -67,7 +67,7 @@ class Outcomes:
             "deadpool_attempt_duration_seconds", "How long attempts took.", [JOB], buckets=BUCKETS, registry=registry
         )
         # increase() cannot see the first step of a series that did not start at zero.
-        for job in Internals(pool).specs:
+        for job in PoolAccess(pool).specs:
             self._lost.labels(job)
             self._durations.labels(job)
             for state, reason in [(DONE, ""), *((FAILED, reason) for reason in FAILURES)]:
@@ -82,14 +82,14 @@ class Outcomes:
             self._durations.labels(event.job).observe(event.duration.total_seconds())
 
 
-class Standing:
-    """How things stand, read at each scrape."""
+class JobGauges:
+    """Gauges of how jobs stand, read at each scrape."""
 
     def __init__(self, pool: Deadpool) -> None:
         self._pool = pool
 
     def collect(self) -> Iterator[Metric]:
-        abandoned = Internals(self._pool).abandoned()
+        abandoned = PoolAccess(self._pool).abandoned()
         yield GaugeMetricFamily("deadpool_abandoned_threads", "Attempts here that would not stop.", abandoned)
         try:
             statuses, up = self._pool.status(), True

@@ -6,9 +6,9 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from deadpool.frontend.internals import Internals
-from deadpool.frontend.times import read_time
-from deadpool.frontend.words import explain
+from deadpool.frontend.formatting import explain
+from deadpool.frontend.parsing import read_time
+from deadpool.frontend.pool_access import PoolAccess
 from deadpool.model.errors import NotFound, Refused
 from deadpool.model.intent import ENDED, STATES
 from deadpool.model.records import Occurrence
@@ -22,10 +22,10 @@ STRIP, CHART, HISTORY, TENANTS = 20, 60, 50, 10
 
 class Pages:
     def __init__(self, pool: Deadpool, read_only: bool) -> None:
-        self._pool, self._internals, self._read_only = pool, Internals(pool), read_only
+        self._pool, self._access, self._read_only = pool, PoolAccess(pool), read_only
 
     def overview(self, request: Request) -> Response:
-        specs = self._internals.specs
+        specs = self._access.specs
         jobs = [(specs[job.name], job, self._outcomes(job.name, STRIP)) for job in self._pool.status()]
         return self._render(request, "overview", jobs=jobs, problems=self._pool.health().problems)
 
@@ -41,10 +41,10 @@ class Pages:
             "job",
             400 if refusal else 200,
             spec=spec,
-            status=self._internals.only([spec.name]).status()[0],
+            status=self._access.only([spec.name]).status()[0],
             policy=policy_of(spec),
             timed=[] if spec.model else [row for row in self._outcomes(spec.name, CHART) if row.started_at],
-            tenants=self._internals.backlog_by_tenant(spec, TENANTS),
+            tenants=self._access.backlog_by_tenant(spec, TENANTS),
             states=STATES,
             filters=filters,
             refusal=refusal,
@@ -91,7 +91,7 @@ class Pages:
         return self._render(request, "problem", code, heading=heading, message=explain(error))
 
     def _spec(self, request: Request) -> Spec:
-        return self._internals.spec(request.query_params.get("job", ""))
+        return self._access.spec(request.query_params.get("job", ""))
 
     def _history(self, spec: Spec, state: str, since: str, until: str) -> list[Occurrence]:
         start = read_time(since, spec.zone) if since else None

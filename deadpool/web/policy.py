@@ -11,15 +11,15 @@ from deadpool.schedules.text import duration_text
 
 def policy_of(spec: Spec) -> dict[str, str]:
     """Each policy that applies to the job, under its member's name."""
-    misses = spec.model is None and isinstance(spec.repeat, Schedule)
+    misses = spec.has_plan and isinstance(spec.repeat, Schedule)
     policy = {
         "delay": spec.delay is not None and _span(spec.delay),
-        "concurrency": _concurrency(spec.concurrency, scheduled=spec.model is None),
+        "concurrency": _concurrency(spec.concurrency, scheduled=spec.has_plan),
         "rate": spec.rate and f"{spec.rate.n:,} per {_span(spec.rate.per).removeprefix('1 ')}",
-        "quota": "quota" in spec.hooks and "set for each tenant by the job",
+        "quota": spec.quota and "set for each tenant by the job",
         "batch_size": spec.model and f"{spec.batch_size:,}",
         "timeout": "none" if spec.timeout is None else _span(spec.timeout),
-        "failure": "decided by the job" if "handle_failure" in spec.hooks else _failure(spec.job.failure),
+        "failure": "decided by the job" if spec.handle_failure else _failure(spec.job.failure),
         "recoveries": str(spec.recoveries),
         "misfire": misses and _misfire(spec.misfire),
         "isolation": spec.isolation,

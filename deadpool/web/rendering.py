@@ -6,7 +6,7 @@ from urllib.parse import quote, urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.requests import Request
 
-from deadpool.frontend import words
+from deadpool.frontend import formatting
 
 
 def link(request: Request, page: str = "", **query: object) -> str:
@@ -16,7 +16,7 @@ def link(request: Request, page: str = "", **query: object) -> str:
 
 def _visible(value: object) -> object:
     # Escaping leaves control characters and lone surrogates alone, and the latter cannot be encoded.
-    return words.block_text(value) if type(value) is str else value
+    return formatting.block_text(value) if type(value) is str else value
 
 
 TEMPLATES = Environment(
@@ -28,14 +28,14 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 TEMPLATES.filters.update(
-    count=words.count_text,
-    duration=words.duration_of,
+    count=formatting.count_text,
+    duration=formatting.duration_of,
     json=lambda value: json.dumps(value, indent=2, ensure_ascii=False),
-    next_run=words.next_run_text,
-    note=words.note_text,
-    relative=words.relative_text,
-    schedule=words.schedule_text,
-    span=words.span_text,
-    state=words.state_text,
-    time=words.time_text,
+    next_run=formatting.next_run_text,
+    note=formatting.note_text,
+    relative=formatting.relative_text,
+    schedule=formatting.schedule_text,
+    span=formatting.span_text,
+    state=formatting.state_text,
+    time=formatting.time_text,
 )

@@ -17,7 +17,7 @@ from pathlib import Path
 from sqlalchemy import case, insert, literal, null, select, true
 from starlette.testclient import TestClient
 
-from deadpool.store.tables import ledger
+from deadpool.store.schema.tables import ledger
 from deadpool.web import dashboard, monitoring
 from tests.benchmarks.trials import KINDS, application, numbers
 from tests.support.app import Message

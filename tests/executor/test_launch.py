@@ -1,13 +1,16 @@
 """Starting and stopping a worker."""
 
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
+from sqlalchemy import event
 
 from deadpool import JobCancelled
-from tests.support.app import effects
+from tests.support.app import Task, add, effects, states
 from tests.support.processes import run_script
-from tests.support.scripted import Blocking, Scripted, write
+from tests.support.scripted import Blocking, Each, Scripted, write
 from tests.support.waiting import PATIENCE, reaches, seconds, until
 
 
@@ -29,7 +32,7 @@ def test_stopping_waits_for_running_work_and_claims_nothing_new(make_pool, engin
     job.wait_for_start()
     stopping = threading.Thread(target=pool.stop)
     stopping.start()
-    until(lambda: "deadpool-loop" not in {thread.name for thread in threading.enumerate()})
+    until(lambda: "deadpool-dispatcher" not in {thread.name for thread in threading.enumerate()})
     job.release.set()
     stopping.join()
     assert [(row.state, row.attempt) for row in (pool.get(job, first), pool.get(job, second))] == [
@@ -47,6 +50,68 @@ def test_work_cancelled_by_a_stop_goes_back_unless_it_may_only_start_once(make_p
         job.wait_for_start()
     assert (pool.get(job, id).state, pool.get(job, id).attempt) == left
     assert (job.errors, effects(engine)) == ([(JobCancelled, True)], [])
+
+
+def worker_threads():
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith("deadpool")]
+
+
+class Gate:
+    """Holds up whoever passes, until it is opened."""
+
+    def __init__(self):
+        self.reached, self.opened = threading.Event(), threading.Event()
+
+    def __call__(self, *_):
+        self.reached.set()
+        return self.opened.wait(PATIENCE)
+
+
+@pytest.fixture(params=["in ready()", "in the database"])
+def held_up(request, make_pool, make_engine, engine):
+    """A pool, and a gate that its start must pass."""
+    gate, theirs = Gate(), make_engine()
+    if request.param == "in the database":
+        event.listen(theirs, "connect", gate)
+    return make_pool(Scripted(), database=theirs, ready=gate if request.param == "in ready()" else None), gate
+
+
+def test_of_two_starts_at_once_one_is_refused_and_a_stop_ends_the_other(held_up):
+    pool, gate = held_up
+    with ThreadPoolExecutor(2) as callers:
+        first = callers.submit(pool.start)
+        assert gate.reached.wait(PATIENCE)
+        second = callers.submit(pool.start)
+        wait([second], timeout=5)  # It is refused at once. One that is not must not hang the test.
+        gate.opened.set()
+    first.result(), pool.stop()
+    with pytest.raises(RuntimeError, match="already running"):
+        second.result()
+    until(lambda: not worker_threads())
+
+
+def test_a_stop_during_start_up_is_not_lost(held_up):
+    pool, gate = held_up
+    with ThreadPoolExecutor(1) as caller:
+        starting = caller.submit(pool.start)
+        assert gate.reached.wait(PATIENCE)
+        (stopping := threading.Thread(target=pool.stop)).start()
+        # It has either returned, or is waiting for the start to give way.
+        until(lambda: (frame := sys._current_frames().get(stopping.ident)) is None or frame.f_code.co_name == "wait")
+        gate.opened.set()
+        starting.result(), stopping.join()
+    assert pool.status()[0].workers == 0
+    until(lambda: not worker_threads())
+
+
+def test_a_pool_whose_start_has_failed_can_start_again(make_pool, engine):
+    Task.__table__.drop(engine)
+    with pytest.raises(RuntimeError, match="does not exist"):
+        (pool := make_pool(Each())).start()
+    Task.__table__.create(engine)
+    add(engine, Task)
+    pool.drain()
+    assert states(engine, Task) == {"done": 1}
 
 
 def test_the_core_runs_without_fork_or_posix_signals(tmp_path):

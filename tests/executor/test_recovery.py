@@ -89,6 +89,26 @@ def test_a_fork_after_start_harms_neither_parent_nor_child(processes, engine, ma
     assert "ERROR" not in server.log.read_text()
 
 
+def test_drain_returns_only_once_a_row_that_it_has_recovered_has_run(make_pool, engine):
+    long_ago = START.replace(year=2020)
+    add(engine, Task, job_state="running", job_worker="dead/1", job_attempts=1, job_lease_until=long_ago)
+    with make_pool(Each(lambda task, run: run.sleep(0.1)), lease=seconds(3)) as pool:
+        pool.drain()
+        assert states(engine, Task) == {"done": 1}
+
+
+@pytest.mark.parametrize("kind", ["sqlite"], indirect=True)
+def test_a_row_whose_lease_can_never_be_renewed_still_ends(make_pool, engine):
+    with engine.begin() as connection:
+        connection.exec_driver_sql(
+            "CREATE TRIGGER refuse BEFORE UPDATE ON tasks WHEN old.job_version = new.job_version "
+            "BEGIN SELECT raise(ABORT, 'no renewals'); END"
+        )
+    add(engine, Task)
+    make_pool(job := Each(lambda task, run: run.sleep(600)).using(recoveries=0), lease=seconds(1.5)).drain()
+    assert (states(engine, Task), job.seen) == ({"failed": 1}, [1])
+
+
 def test_after_an_outage_longer_than_its_lease_a_live_worker_gets_to_renew_first(simulate, engine):
     holder = simulate(job := Each(lambda task, run: run.sleep(100)))
     add(engine, Task)

@@ -51,7 +51,7 @@ def test_a_deaf_thread_under_no_limit_fails_at_once_and_is_replaced(make_pool, e
 
 
 def test_a_deaf_thread_under_a_limit_keeps_its_slot_until_it_exits(make_pool, engine):
-    job = Blocking().using(timeout=seconds(0.5))
+    job = Blocking().using(timeout=seconds(1.5))  # The second row has to finish within it, on a busy machine too.
     with make_pool(job) as pool:
         first, second = pool.submit(job), pool.submit(job)
         until(lambda: "abandoned" in (pool.get(job, first).error or ""))

@@ -14,8 +14,8 @@ from sqlalchemy import create_engine, insert, select, text
 from sqlalchemy.pool import NullPool
 
 from deadpool import Deadpool, Rate
-from deadpool.store import tables
 from deadpool.store.dialects import DIALECTS
+from deadpool.store.schema import tables
 from tests.faults import servers
 from tests.support import jobs
 from tests.support.app import Base, Task, add, effects, states

@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 
 import pytest
-from sqlalchemy import create_engine, make_url
+from sqlalchemy import bindparam, create_engine, make_url
 
 from deadpool import AtMost, IntentJob, Job
 from tests.faults.proxy import Proxy
@@ -49,11 +49,20 @@ def test_a_connection_dropped_at_each_statement_of_claim_and_finish(make_pool, e
             add(engine, Task, note=note)
             all_done(engine)
 
-    with make_pool(job := Work().using(concurrency=AtMost(5)), database=proxy.url, lease=seconds(1.5)):
-        two_rows()
+    def steps_of_a_round():
         proxy.seen.clear()
         two_rows()
-        steps = [step for step in proxy.seen if not any(word in str(step) for word in ("workers", "deadpool_jobs"))]
+        return list(proxy.seen)
+
+    with make_pool(job := Work().using(concurrency=AtMost(5)), database=proxy.url, lease=seconds(1.5)):
+        two_rows()
+        # A step that only one round has, such as a look at a lease that was renewed late, is no part of a row's way.
+        first, second = steps_of_a_round(), steps_of_a_round()
+        steps = [
+            step
+            for step in first
+            if step in second and not any(word in str(step) for word in ("workers", "deadpool_jobs"))
+        ]
         assert sum(now.startswith("COMMIT") for _, now in steps) and len(steps) >= 8
         assert sum(now.startswith("UPDATE tasks") for _, now in steps) >= 3, "the claim, and both ways to finish"
         for step in steps:
@@ -113,16 +122,19 @@ def test_a_worker_that_hangs_inside_a_claim_does_not_keep_the_limits_lock(make_p
     frozen, thaw = threading.Event(), threading.Event()
 
     class Freezing(Work):
-        def eligible(self):  # Called with the limit's row locked.
-            frozen.set()
-            proxy.hang()
-            thaw.wait(PATIENCE)
-            return super().eligible()
+        def eligible(self):
+            return Task.id > bindparam("least", callable_=freeze)
+
+    def freeze():  # Called as the query for candidates is sent, with the limit's row locked.
+        frozen.set()
+        proxy.hang()
+        thaw.wait(PATIENCE)
+        return 0
 
     limited = {"name": "Work", "concurrency": AtMost(1)}
     add(engine, Task, note="write")
     with make_pool(Freezing().using(**limited), database=proxy.url, lease=seconds(2)) as stuck:
-        stuck._database.sever_stuck = lambda: None  # A frozen process has no watchdog either.
+        stuck._store.cut_hung_connections = lambda: None  # A frozen process has no watchdog either.
         assert frozen.wait(PATIENCE)
         with make_pool(Work().using(**limited)):
             all_done(engine)

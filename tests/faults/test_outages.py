@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 
 import pytest
-from sqlalchemy import event, text
+from sqlalchemy import NullPool, event, text
 
 from deadpool import IntentJob, Retry
 from tests.faults.proxy import Proxy
@@ -132,6 +132,50 @@ def test_a_row_that_ends_connections_itself_fails_and_its_neighbours_finish(make
     make_pool(job := Send(meanwhile).using(recoveries=1), database=proxy.url, threads=1).drain()
     assert [row.job_state for row in rows(engine, Task)] == ["failed", "done", "done", "done"]
     assert job.sent[1] == (2 if victims == "its own" else 5) and "gave up on 1" in effects(engine)
+
+
+def test_a_listener_that_cannot_get_a_token_is_an_outage(make_pool, make_engine, engine):
+    def fetch_token(*_):
+        if down.is_set():
+            refusals.append("refused")
+            raise LookupError("the token service is down")
+
+    def meanwhile(task, run):
+        if job.sent.total() == 1:
+            down.set()
+
+    down, refusals = threading.Event(), []
+    event.listen(theirs := make_engine(poolclass=NullPool), "do_connect", fetch_token)
+    add(engine, Task, 5)
+    with make_pool(job := Send(meanwhile).using(recoveries=0), database=theirs, threads=1):
+        until(lambda: len(refusals) > 3 or "failed" in states(engine, Task))
+        down.clear()
+        until(lambda: states(engine, Task).keys() <= {"done", "failed"})
+    assert counts(engine) == {("done", 1, 0): 5}
+
+
+@on_servers
+def test_a_dropped_idle_connection_does_not_make_jobs_wait_for_the_applications_pool(
+    make_pool, make_engine, engine, proxy
+):
+    theirs = make_engine(proxy.url, pool_size=1, max_overflow=0, pool_timeout=2 * PATIENCE)
+    with theirs.connect() as taken, make_pool(Each(), database=theirs):
+        proxy.cut()
+        add(engine, Task)
+        until(lambda: states(engine, Task) == {"done": 1})
+        taken.invalidate()
+
+
+@pytest.mark.parametrize("kind", ["postgres"], indirect=True)
+def test_one_table_that_is_out_of_room_is_named_and_is_no_outage(make_pool, engine):
+    with engine.begin() as connection:
+        body = "BEGIN RAISE SQLSTATE '53100' USING MESSAGE = 'its tablespace is full'; END"
+        connection.execute(text(f"CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS $$ {body} $$"))
+        connection.execute(text("CREATE TRIGGER fail BEFORE UPDATE ON tasks FOR EACH ROW EXECUTE FUNCTION fail()"))
+    add(engine, Task)
+    with make_pool(Each()) as pool:
+        (problem,) = until(lambda: pool.health().problems)
+    assert "claiming from tasks fails" in problem and "tablespace is full" in problem
 
 
 @pytest.mark.parametrize("kind", ["sqlite"], indirect=True)

@@ -8,7 +8,7 @@ import sys
 import time
 from dataclasses import dataclass
 
-from sqlalchemy import JSON, literal, select
+from sqlalchemy import JSON, literal, select, text
 
 from deadpool import IntentJob, Job
 from tests.support.app import Effect, Task
@@ -26,6 +26,25 @@ class Copies(IntentJob[Task]):
 class CopiesAsync(Copies):
     async def perform(self, task, run):
         task.note = f"saw {task.note}"
+
+
+CURRENT = {"name": "nobody"}
+SETTINGS = {}
+"""Filled in by the worker's process alone."""
+
+
+def apply_settings(raw, _):
+    raw.execute(f"SET statement_timeout = {SETTINGS['timeout']}")
+
+
+def name_each_transaction():
+    return lambda connection: connection.exec_driver_sql(f"SET LOCAL application_name = '{CURRENT['name']}'")
+
+
+class NamesItself(Copies):
+    def perform(self, task, run):
+        CURRENT["name"] = "acme"
+        task.note = run.session.scalar(text("SHOW application_name"))
 
 
 class ReadsJson(Job):

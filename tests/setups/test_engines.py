@@ -6,7 +6,7 @@ import sys
 from decimal import Decimal
 
 import pytest
-from sqlalchemy import JSON, NullPool, StaticPool, event, insert, make_url, select, text
+from sqlalchemy import JSON, Engine, NullPool, StaticPool, event, insert, make_url, select, text
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
@@ -123,6 +123,29 @@ def test_each_of_sqlite3s_ways_to_control_transactions(make_pool, make_engine, u
     pool.drain()
     assert [(row.state, row.attempt) for row in (pool.get(job, id) for id in ids)] == [("failed", 1), ("done", 1)]
     assert effects(engine) == ["meanwhile", "meanwhile", "fails: False"]
+
+
+@on_sqlite
+def test_a_begin_listener_on_every_engine(make_pool, engine):
+    def begin(connection):
+        connection.exec_driver_sql("BEGIN")
+
+    add(engine, Task)
+    event.listen(Engine, "begin", begin)
+    try:
+        make_pool(Each(note_it)).drain()
+    finally:
+        event.remove(Engine, "begin", begin)
+    assert [(row.job_state, row.note) for row in rows(engine, Task)] == [("done", "changed")]
+
+
+@pytest.mark.parametrize("kind", ["mysql"], indirect=True)
+def test_an_isolation_level_that_a_listener_has_set_is_restored(make_pool, make_engine, engine):
+    theirs = make_engine(pool_size=1, max_overflow=0)
+    event.listen(theirs, "connect", lambda raw, _: raw.query("SET SESSION TRANSACTION ISOLATION LEVEL SERIALIZABLE"))
+    run_once(make_pool, Scripted(write("once")), database=theirs)
+    with theirs.connect() as connection:
+        assert connection.get_isolation_level() == "SERIALIZABLE"
 
 
 def test_the_session_is_transactional_on_an_engine_whose_options_say_autocommit(make_pool, make_engine, engine):

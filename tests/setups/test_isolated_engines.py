@@ -10,6 +10,7 @@ import pytest
 from sqlalchemy import event, insert, make_url, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
+from tests.setups import jobs
 from tests.setups.jobs import Copies, CopiesAsync, ReadsJson
 from tests.support.app import Task, add, effects, rows
 from tests.support.scripted import run_once
@@ -97,6 +98,30 @@ def test_one_that_changes_nothing_is_only_warned_about(make_pool, make_engine, e
     make_pool(Copies(), database=with_listener(make_engine(), "connect", lambda *_: lock.locked())).drain()
     assert rows(engine, Task)[0].note == "saw it"
     assert ["listener for connect cannot be pickled" in each for each in caplog.messages] == [True]
+
+
+@on_postgres
+def test_a_listener_that_sqlalchemy_has_wrapped_is_not_dropped_unseen(make_pool, make_engine, shop):
+    event.listen(theirs := make_engine(), "connect", lambda **named: set_path(named["dbapi_connection"]), named=True)
+    with pytest.raises(RuntimeError, match="listener for connect cannot be pickled"):
+        make_pool(Copies(), database=theirs).start()
+
+
+@on_postgres
+def test_a_carried_lambda_sees_what_the_job_sets_in_its_module(make_pool, make_engine, engine):
+    add(engine, Task)
+    make_pool(jobs.NamesItself(), database=with_listener(make_engine(), "begin", jobs.name_each_transaction())).drain()
+    assert rows(engine, Task)[0].note == "acme"
+
+
+@on_postgres
+def test_a_listener_that_works_only_in_the_worker_is_left_out_with_a_warning(
+    make_pool, make_engine, engine, monkeypatch, caplog
+):
+    monkeypatch.setitem(jobs.SETTINGS, "timeout", 60_000)
+    add(engine, Task, note="it")
+    make_pool(Copies(), database=with_listener(make_engine(), "connect", jobs.apply_settings)).drain()
+    assert rows(engine, Task)[0].note == "saw it" and "does without the Engine's listeners" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["mysql"], indirect=True)

@@ -1,12 +1,15 @@
 """Intent tables as applications really declare and fill them."""
 
+import asyncio
 import enum
+import time
 import uuid
 from dataclasses import dataclass
 
 import pytest
 from sqlalchemy import (
     BINARY,
+    JSON,
     DateTime,
     Enum,
     FetchedValue,
@@ -23,6 +26,7 @@ from sqlalchemy import (
     text,
     update,
 )
+from sqlalchemy.ext.mutable import MutableDict
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from deadpool import AtMost, Daily, Intent, IntentJob, Quota, Rate
@@ -318,6 +322,7 @@ def versioned(engine, kind):
     options = {"version_id_col": version, "version_id_generator": False}
     # RETURNING would give SQLite's version from before the trigger.
     members = {"__mapper_args__": options, "__table_args__": {"implicit_returning": kind != "sqlite"}}
+    members["data"] = mapped_column(MutableDict.as_mutable(JSON()))
     model = table(engine, n=mapped_column(Integer, default=0), v=version, **members)
     with engine.begin() as connection:
         for statement in BUMP[kind]:
@@ -348,6 +353,50 @@ def test_the_applications_own_edit_still_conflicts_with_that_version(simulate, e
     sim.advance(HOUR)
     (row,) = rows(engine, versioned)
     assert (row.job_state, row.n, row.job_error[:14]) == ("failed", 50, "StaleDataError")
+
+
+def test_so_does_an_edit_to_a_value_that_the_job_changes_in_place(simulate, engine, versioned):
+    def work(row, run):
+        run.sleep(100)
+        row.data["job"] = 1
+
+    sim = simulate(job_for(versioned, work), raise_errors=False)
+    fill(engine, versioned, [{"data": {}}])
+    sim.advance(MINUTE)
+    with engine.begin() as connection:
+        connection.execute(update(versioned.__table__).values(data={"user": 1}))
+    sim.advance(HOUR)
+    assert [(row.job_state, row.data) for row in rows(engine, versioned)] == [("failed", {"user": 1})]
+
+
+def test_an_async_jobs_row_that_has_waited_for_a_busy_loop_is_read_again(make_pool, engine):
+    class Reads(IntentJob[Task]):
+        async def perform(self, task, run):
+            seen.append(task.note)
+
+    def edit_and_keep_the_loop_busy():
+        with engine.begin() as connection:
+            connection.execute(update(Task).values(note="edited"))
+        time.sleep(0.1)
+
+    def after_first_read(task, context):
+        if task.note is None:
+            loop.call_soon_threadsafe(edit_and_keep_the_loop_busy)
+
+    async def serve():
+        async with pool:
+            await asyncio.to_thread(pool.drain)
+
+    seen, pool = [], make_pool(Reads())
+    add(engine, Task)
+    event.listen(Task, "load", after_first_read)
+    try:
+        with asyncio.Runner() as runner:
+            loop = runner.get_loop()
+            runner.run(serve())
+    finally:
+        event.remove(Task, "load", after_first_read)
+    assert seen == ["edited"]
 
 
 def test_a_job_gets_its_row_as_it_was_at_most_50_ms_before(simulate, engine):

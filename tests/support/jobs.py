@@ -204,13 +204,15 @@ class SingleRows(IntentJob[Task]):
 
 def remove_guard():
     """Sabotage: let a completion match its row by key alone."""
-    from deadpool.store.queue import Queue
+    from deadpool.store.queues.table import QueueTable
 
-    def build(queue, *arguments, build=Queue.__init__):
-        build(queue, *arguments)
-        queue.guarded_change = queue.change().where(queue.keys, (queue.guard | queue.keys))
+    def build(table, *arguments, build=QueueTable.__init__, **named):
+        build(table, *arguments, **named)
+        table.guarded_state_change = table.update_raising_version.where(
+            table.among_ids, (table.guard | table.among_ids)
+        )
 
-    Queue.__init__ = build
+    QueueTable.__init__ = build
 
 
 def skew_clock(by=180):

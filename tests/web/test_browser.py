@@ -7,7 +7,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from deadpool.web import dashboard
-from deadpool.web.serving import in_background
+from deadpool.web.server import in_background
 from tests.support.needs import need
 from tests.support.waiting import PATIENCE, reaches
 from tests.web.jobs import SCRIPT, Flaky

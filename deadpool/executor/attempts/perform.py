@@ -1,0 +1,250 @@
+"""One attempt: load its rows, call the job, classify what happened, and record it.
+
+Threads, tasks, child processes and simulations all run this. What becomes of a row is decided by the job's own hooks
+and by `rules/`.
+"""
+
+import logging
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from deadpool.executor.attempts.attempt import Recorded, Result, Unrecorded
+from deadpool.executor.attempts.run_host import RunHost
+from deadpool.executor.reporting import logs
+from deadpool.model.claim import OUTAGE, WORKER_LOST, Claim, ClaimCheck, ClaimStatus, Outcome, Stop
+from deadpool.model.errors import ClaimLost, PolicyError, WorkerLost, signal_in
+from deadpool.model.intent import DONE, FAILED, SKIPPED
+from deadpool.model.run import Batch, Run
+from deadpool.model.spec import Hook
+from deadpool.model.text import summarize
+from deadpool.rules import failures, intent_times
+from deadpool.store import Fault, Unavailable
+
+
+class Performer:
+    """Runs one attempt."""
+
+    def __init__(self, host: RunHost) -> None:
+        self._host, self._attempt, self._session = host, host.attempt, host.run_session
+        self._spec, self._clock = host.attempt.spec, host.store.clock
+        self._began = self._clock.monotonic()
+        self._claims = host.attempt.claims
+        """The claims whose rows have not been declined or found unreadable."""
+        self._set_aside: list[Outcome] = []
+        """The outcomes of the other rows: those that were declined or could not be loaded."""
+        self._row_errors: dict[Claim, BaseException] = {}
+        """Errors after which the session's work is kept: Snooze, GiveUp, and those of single rows of a batch."""
+        self._job_was_called = self._committing = False
+
+    def run(self) -> Result:
+        """Run the attempt, and return what it came to. It never raises."""
+        try:
+            earlier_stop = self._attempt.earlier_stop
+            return self._run_failure_hooks(earlier_stop) if earlier_stop else self._run_perform()
+        except BaseException as error:
+            return self._stop_for(error) or self._lost(WORKER_LOST, error)
+        finally:
+            self._host.close()
+
+    def _run_perform(self) -> Result:
+        self._load()
+        self._began, self._job_was_called = self._clock.monotonic(), True
+        try:
+            self._perform()
+            return self._record(self._classify())
+        except BaseException as error:
+            if stop := self._stop_for(error):
+                return stop
+            self._roll_back(error)
+            return self._record(self._classify(error))
+
+    def _run_failure_hooks(self, stop: Stop) -> Result:
+        if self._spec.has_hooks_after_failure:
+            # The attempt that was stopped may have committed after all, and then there is nothing to give up on.
+            if self._host.waiting_for_connection(self._check_claim).status is not ClaimStatus.VALID:
+                raise ClaimLost
+            self._load()
+        outcomes = [self._after_error(claim, stop.error, stop.reason) for claim in self._claims]
+        if stop.reason == WORKER_LOST:
+            for each in outcomes:  # Undo what taking the row over for these hooks has added to its recoveries.
+                each.recoveries = min(each.claim.recoveries, self._spec.recoveries)
+        return self._record(outcomes)
+
+    # Load
+
+    def _load(self) -> None:
+        if unloaded := self._session.attach(self._claims):
+            unreadable = self._host.load_rows(unloaded)
+            self._leave_out([failures.failed(claim, error) for claim, error in unreadable.items()])
+
+    def _leave_out(self, outcomes: list[Outcome]) -> None:
+        if outcomes:
+            self._set_aside += self._with_next_instants(outcomes)
+            left_out = {each.claim for each in outcomes}
+            self._claims = [claim for claim in self._claims if claim not in left_out]
+
+    # Perform
+
+    def _perform(self) -> None:
+        if self._spec.may_run or self._spec.recurrence:
+            self._leave_out([outcome for claim in self._claims if (outcome := self._ask_may_run(claim))])
+        if claims := [claim for claim in self._claims if claim not in self._row_errors]:
+            try:
+                self._call_perform(claims)
+            except Exception as error:
+                if not (signal := signal_in(error)):
+                    raise
+                self._row_errors.update(dict.fromkeys(claims, signal))
+        if self._attempt.stop:
+            raise self._attempt.stop.error
+
+    def _ask_may_run(self, claim: Claim) -> Outcome | None:
+        """The row's outcome, if it is not to be performed."""
+        try:
+            run = self._host.new_run(claim)
+        except Exception as error:  # Its own schedule is invalid.
+            return failures.failed(claim, error)
+        try:
+            return None if self._call(self._spec.job.may_run, claim, run) else Outcome(claim, SKIPPED, "declined")
+        except Exception as error:
+            if self._attempt.stop or not (self._spec.batched or signal_in(error)):
+                raise
+            self._row_errors[claim] = error
+            return None
+
+    def _call_perform(self, claims: list[Claim]) -> None:
+        run = self._host.new_run(claims[0])
+        if not self._spec.batched:
+            self._call(self._spec.job.perform, claims[0], run)
+            return
+        batch = Batch(run.job, [each.row for each in claims], [(each.id, each.scheduled_for) for each in claims])
+        self._host.call(self._spec.job.perform_batch, batch, run)
+        self._row_errors.update({claims[position]: error for position, error in batch._failures.items()})
+
+    def _call(self, hook: Hook, claim: Claim, run: Run, *rest: object) -> Any:
+        """Call one of the job's methods. An `IntentJob`'s take the row first."""
+        return self._host.call(hook, claim.row, run, *rest) if self._spec.model else self._host.call(hook, run, *rest)
+
+    # Classify
+
+    def _classify(self, raised: BaseException | None = None) -> list[Outcome]:
+        """Each row's outcome: by its own error, or else by what the attempt as a whole raised."""
+        errors = self._row_errors if raised is None else dict.fromkeys(self._claims, raised) | self._row_errors
+        return [
+            self._after_error(each, errors[each]) if each in errors else Outcome(each, DONE) for each in self._claims
+        ]
+
+    def _after_error(self, claim: Claim, error: BaseException, reason: str = "error") -> Outcome:
+        outcome = failures.after_error(claim, error, self._clock.now(), reason)
+        if outcome.state != FAILED:
+            return outcome
+        error = outcome.exception or error
+        if failures.may_retry(outcome):
+            # Unless the job has its own, this is the default handle_failure, which asks the job's `Retry`.
+            wait = self._ask_failure_hook("handle_failure", claim, error, may_write=bool(self._spec.handle_failure))
+            if isinstance(wait, timedelta):
+                return failures.retried(outcome, wait, self._clock.now())
+            if wait is not None:
+                wrong = PolicyError(f"{self._spec.name}.handle_failure returned {wait!r}; return a timedelta or None")
+                self._hook_raised("handle_failure", claim, wrong)
+        if self._spec.gave_up:
+            # Its writes commit with the outcome, so a crash cannot leave a failed row whose gave_up was never called.
+            self._ask_failure_hook("gave_up", claim, error, may_write=True)
+        return outcome
+
+    def _ask_failure_hook(self, name: str, claim: Claim, error: BaseException, *, may_write: bool) -> object:
+        """A hook's answer. If it raises, that is logged, its own writes are undone, and the answer is None."""
+        on_session, session = self._host.on_session, self._session
+        savepoint = on_session(session.begin_nested) if may_write and session.has_work else None
+        try:
+            answer = self._call(getattr(self._spec.job, name), claim, self._host.new_run(claim), error)
+            if may_write:
+                on_session(savepoint.commit if savepoint else session.flush)
+        except (Exception, SystemExit) as hook_error:
+            self._hook_raised(name, claim, hook_error)
+            if may_write:
+                on_session(savepoint.rollback if savepoint else session.rollback)
+                on_session(session.reload_expired)
+            return None
+        return answer
+
+    def _hook_raised(self, name: str, claim: Claim, error: BaseException) -> None:
+        if self._attempt.stop or self._session.connection_failed or self._session.ran_out_of_room(error):
+            raise error  # Not the hook's fault.
+        fields = logs.fields_of(claim)
+        logs.write(logging.ERROR, "%s.%s raised for row %s", claim.job, name, claim.id, error=error, fields=fields)
+
+    def _roll_back(self, error: BaseException) -> None:
+        """Undo the job's work, and give its failure hooks the rows as they were."""
+        self._host.on_session(self._session.discard)
+        # The commit failed, so the writes that went with a Snooze or GiveUp are gone. Forget those signals, and treat
+        # the commit's error as the result, unless the job raised them knowing that its transaction had failed.
+        if self._committing and not self._session.had_already_failed(error):
+            self._row_errors.clear()
+        for claim in self._claims:
+            claim.row = None
+        if self._spec.has_hooks_after_failure:
+            self._load()
+
+    def _with_next_instants(self, outcomes: list[Outcome]) -> list[Outcome]:
+        if not self._spec.recurrence:
+            return outcomes
+        return [intent_times.with_next_instant(self._spec, each, self._clock.now()) for each in outcomes]
+
+    # Record
+
+    def _record(self, outcomes: list[Outcome]) -> Result:
+        outcomes = self._set_aside + self._with_next_instants(outcomes)
+        duration = self._clock.monotonic() - self._began
+        for each in outcomes:
+            each.began, each.duration, each.trace_id = self._began, duration, self._attempt.trace_id
+        if not self._session.has_work:
+            self._host.begin_commit()
+            return Unrecorded(outcomes)
+        self._committing = True
+        try:
+            self._host.on_session(lambda: self._session.commit_with(outcomes, self._host.begin_commit))
+        except Exception:
+            if not (self._session.connection_failed and self._has_landed(outcomes[0])):
+                raise
+        return Recorded(outcomes)
+
+    def _has_landed(self, outcome: Outcome) -> bool:
+        """Whether a commit that got no reply went through."""
+        with suppress(Exception):
+            return self._check_claim(outcome.claim) == (ClaimStatus.ENDED, outcome.row_state)
+        return False
+
+    def _check_claim(self, claim: Claim | None = None) -> ClaimCheck:
+        return self._host.blocking(lambda: self._attempt.queue.check(claim or self._attempt.claims[0]))
+
+    # Errors that are not the job's
+
+    def _stop_for(self, error: BaseException) -> Stop | None:
+        """The stop that this error amounts to, or None if it is the job's own failure."""
+        if self._attempt.stop or isinstance(error, ClaimLost):
+            return self._attempt.stop or Stop.taken()
+        fault = self._session.fault(error, committing=self._committing)
+        if fault is not Fault.JOB and self._is_outage():
+            return self._lost(OUTAGE, error)
+        return self._attempt.stop or (self._lost(WORKER_LOST, error) if fault is Fault.DATABASE else None)
+
+    def _is_outage(self) -> bool:
+        """Whether the database is failing others too. If it is not, this row may be the cause."""
+        host, session = self._host, self._session
+        try:
+            host.begin_commit()  # Nothing is committed, but this suspends the timeout while we find out.
+            host.on_session(session.discard)
+            self._check_claim()  # After a restart, this finds coordination's connection dead, which notes an outage.
+            if host.store.outage_at > self._began:
+                return True
+            return (host.on_session if session.is_async else host.blocking)(session.probe) is not None
+        except BaseException as error:
+            return isinstance(error, Unavailable)
+        finally:
+            self._attempt.resume_running()
+
+    def _lost(self, reason: str, error: BaseException) -> Stop:
+        lost = WorkerLost(f"the attempt could not be recorded: {summarize(error)}")
+        return Stop(reason, lost, self._job_was_called)

@@ -1,0 +1,1 @@
+"""The dispatcher's thread: poll, recover, plan and claim."""

@@ -1,0 +1,1 @@
+"""The background work that keeps a worker alive and honest."""

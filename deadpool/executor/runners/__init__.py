@@ -1,0 +1,1 @@
+"""What attempts run on: threads, tasks and child processes."""

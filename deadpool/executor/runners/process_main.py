@@ -1,0 +1,118 @@
+"""The child's side of an isolated attempt: it loads jobs and runs their attempts, as the worker's messages say."""
+
+import asyncio
+import contextvars
+import functools
+import io
+import os
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from multiprocessing.connection import Connection
+
+from deadpool.executor import signals
+from deadpool.executor.attempts.attempt import Attempt, Result
+from deadpool.executor.attempts.perform import Performer
+from deadpool.executor.attempts.run_host import RunHost
+from deadpool.executor.event_loops import run_to_end
+from deadpool.executor.runners.process_logs import Forwarder
+from deadpool.model.claim import Claim, Stop
+from deadpool.model.spec import Spec
+from deadpool.model.text import summarize
+from deadpool.store import Address, Queue, Store, greenlet_spawn
+
+
+@dataclass(frozen=True)
+class LoadJob:
+    """The worker's request to load a pickled job. The reply is None, or why it cannot be loaded."""
+
+    job: bytes
+    log_levels: dict[str, int]
+
+
+@dataclass(frozen=True)
+class RunAttempt:
+    """The worker's request to run an attempt. The reply is its result."""
+
+    claims: list[Claim]
+    trace_id: str | None
+    now: datetime
+
+
+class BeginCommit:
+    """The child's request for the right to commit. The worker sends it back, or kills the child."""
+
+
+class ResumeRunning:
+    """The child gives that right up again."""
+
+
+class _Pipe:
+    """The child's end. Any of the job's threads may send a log record."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._lock = connection, threading.RLock()
+        self.receive = connection.recv
+
+    def send(self, message: object) -> None:
+        with self._lock:
+            self._connection.send(message)
+
+
+class _ChildAttempt(Attempt):
+    """A copy of the worker's attempt, which must ask the original before it commits."""
+
+    def __init__(self, queue: Queue, request: RunAttempt, pipe: _Pipe) -> None:
+        super().__init__(queue, request.claims, claimed_at=0.0)
+        self.trace_id, self._pipe = request.trace_id, pipe
+
+    def begin_commit(self, until: float) -> None:
+        super().begin_commit(until)
+        self._pipe.send(BeginCommit())
+        self._pipe.receive()
+
+    def resume_running(self) -> None:
+        super().resume_running()
+        self._pipe.send(ResumeRunning())
+
+
+def serve(connection: Connection, group: int | None, address: Address, lease: timedelta) -> None:
+    """Answer the worker's messages until it closes the pipe."""
+    if group:
+        os.setpgid(0, group)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # A child ends by being killed, which flushes nothing.
+    pipe, queues, open_store = _Pipe(connection), dict[str, Queue](), functools.cache(address.open)
+    forwarder = Forwarder(pipe.send)
+    # A service manager signals every process, but only the worker says when a job stops.
+    with suppress(EOFError), asyncio.Runner() as runner, signals.handled_by(lambda *_: None):
+        while True:
+            message = pipe.receive()
+            if isinstance(message, RunAttempt):
+                open_store().clock.set(message.now)
+                attempt = _ChildAttempt(queues[message.claims[0].job], message, pipe)
+                pipe.send(contextvars.Context().run(_run, open_store(), lease, attempt, runner))
+                continue
+            try:
+                spec = Spec.unpickled(message.job)
+                forwarder.install(message.log_levels)
+                queues[spec.name] = open_store().queue(spec)
+            except Exception as error:
+                pipe.send(summarize(error))
+            else:
+                pipe.send(None)
+
+
+def _run(store: Store, lease: timedelta, attempt: Attempt, runner: asyncio.Runner) -> Result:
+    attempt.start(store.clock.monotonic())
+    performer = Performer(RunHost(store, lease, attempt))
+    result = run_to_end(runner.get_loop(), greenlet_spawn(performer.run)) if attempt.spec.is_async else performer.run()
+    if not isinstance(result, Stop):
+        for each in result.outcomes:
+            each.exception = None  # The application's exceptions need not pickle.
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):  # The job may have closed or replaced it.
+            stream.flush()
+    return result

@@ -1,0 +1,82 @@
+"""The runner for plain and isolated jobs."""
+
+import contextvars
+import queue
+import threading
+
+from deadpool.executor.attempts.attempt import Attempt, Kind, Result
+from deadpool.executor.attempts.perform import Performer
+from deadpool.executor.attempts.run_host import RunHost
+from deadpool.executor.attempts.tracker import AttemptTracker
+from deadpool.executor.inbox import Inbox
+from deadpool.executor.options import Options
+from deadpool.executor.reporting.tracing import Tracer
+from deadpool.executor.runners.process import Child
+from deadpool.executor.runners.runner import Runner
+from deadpool.model.spec import Spec
+from deadpool.store import Store
+
+
+class ThreadRunner(Runner):
+    """Runs attempts on daemon threads, so that one which hangs cannot keep the process from exiting."""
+
+    def __init__(
+        self,
+        size: int,
+        store: Store,
+        options: Options,
+        tracker: AttemptTracker,
+        inbox: Inbox,
+        tracer: Tracer,
+        task_runner: Runner,
+    ) -> None:
+        super().__init__(size, store, options, tracker, inbox, tracer)
+        self._task_runner = task_runner
+        self._keep_working: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        """Each item wakes one idle thread: to look for attempts, or with False to end."""
+        self._children: list[Child] = []
+        self._idle_children: list[Child] = []
+
+    def start(self) -> None:
+        for _ in range(self.size):
+            self._start_thread()
+
+    def close(self) -> None:
+        for _ in range(self.size):
+            self._keep_working.put(False)
+        for child in self._children:
+            child.close()
+
+    def _wake(self, count: int) -> None:
+        for _ in range(min(count, self.size - self._keep_working.qsize())):
+            self._keep_working.put(True)
+
+    def _replace_abandoned(self) -> None:
+        self._start_thread()
+        self._wake(1)
+
+    def _runner_for_failure_hooks(self, spec: Spec) -> Runner:
+        return self._task_runner if spec.is_async else self
+
+    def _execute(self, attempt: Attempt) -> Result:
+        if attempt.spec.isolation == "thread" or attempt.kind is Kind.FAILURE_HOOKS:
+            return Performer(RunHost(self._store, self._lease, attempt)).run()
+        try:
+            child = self._idle_children.pop()
+        except IndexError:
+            child = Child(self._store, self._lease)
+            self._children.append(child)
+        result = child.run(attempt)
+        self._idle_children.append(child)
+        return result
+
+    def _start_thread(self) -> None:
+        threading.Thread(target=self._work, name="deadpool-job", daemon=True).start()
+
+    def _work(self) -> None:
+        while self._keep_working.get():
+            while attempt := self._take():
+                # A copy of any other context would share what is in it, such as a scoped session, among attempts.
+                contextvars.Context().run(self._run, attempt)
+                if attempt.was_abandoned:
+                    return  # Another thread has taken this one's place.

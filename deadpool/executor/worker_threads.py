@@ -1,0 +1,103 @@
+"""Runs a worker's parts on threads, and stops them in the order that loses no work."""
+
+import logging
+import math
+import threading
+import time
+from asyncio import AbstractEventLoop
+from collections.abc import Callable, Sequence
+
+from deadpool.executor.attempts.tracker import AttemptTracker
+from deadpool.executor.attempts.watchdog import SHUTDOWN_GRACE
+from deadpool.executor.inbox import Inbox
+from deadpool.executor.options import Options
+from deadpool.executor.periodic import PeriodicThread
+from deadpool.executor.reporting.events import Events
+from deadpool.executor.reporting.tracing import Tracer
+from deadpool.executor.runners.runner import Runners
+from deadpool.executor.runners.tasks import TaskRunner
+from deadpool.executor.runners.threads import ThreadRunner
+from deadpool.executor.worker import Worker
+from deadpool.store import Queue, Store
+
+log = logging.getLogger("deadpool")
+
+
+class WorkerThreads:
+    """A worker and its threads. `Lifecycle` calls `start` at most once, and `stop` once."""
+
+    def __init__(
+        self, store: Store, queues: Sequence[Queue], options: Options, event_loop: AbstractEventLoop | None
+    ) -> None:
+        def make_runners(tracker: AttemptTracker, inbox: Inbox, tracer: Tracer) -> Runners:
+            tasks = TaskRunner(options.tasks, store, options, tracker, inbox, tracer, event_loop)
+            return Runners(ThreadRunner(options.threads, store, options, tracker, inbox, tracer, tasks), tasks)
+
+        def thread(name: str, step: Callable[[], float], wakeup: threading.Event, longest: float) -> PeriodicThread:
+            pause = min(options.poll_seconds, options.lease_seconds / 10)
+            return PeriodicThread(name, step, wakeup, worker.events, wait_after_error=pause, longest_wait=longest)
+
+        self._store, self._options, self._queues = store, options, queues
+        self.worker = worker = Worker(store, queues, options, Events(store.clock, options.listeners), make_runners)
+        self._dispatcher = thread("dispatcher", self._dispatch, worker.inbox.wakeup, math.inf)
+        self._listener = thread("listener", self._listen, threading.Event(), math.inf)
+        self._pruner = thread("pruner", worker.pruner.step, threading.Event(), math.inf)
+        self._until_the_end = [
+            thread("recorder", worker.tracker.recorder.step, worker.tracker.recorder.wakeup, math.inf),
+            thread("renewer", worker.renewer.step, worker.renewer.wakeup, options.lease_seconds / 3),
+            thread("watchdog", worker.watchdog.step, worker.tracker.interrupted, worker.watchdog.longest_wait),
+            thread("prober", worker.prober.step, worker.prober.wakeup, 1.0),
+            thread("heartbeat", worker.heartbeat.step, worker.heartbeat.wakeup, math.inf),
+        ]
+
+    def start(self) -> None:
+        runners = self.worker.runners
+        runners.threads.start()
+        if any(queue.spec.is_async for queue in self._queues):
+            runners.tasks.start()
+        self._store.wakeups.subscribe(self.worker.inbox)
+        for thread in (*self._until_the_end, self._pruner, self._listener, self._dispatcher):
+            thread.start()
+        log.info("worker %s started with %d job(s)", self.worker.id, len(self._queues))
+
+    def stop(self, in_a_hurry: Callable[[], bool]) -> None:
+        """Claim nothing new, release what has not started, wait for the rest, then cancel it."""
+        worker, began = self.worker, time.monotonic()
+        self._store.wakeups.unsubscribe(worker.inbox)
+        for thread in (self._dispatcher, self._listener, self._pruner):
+            thread.stop()
+        worker.runners.release_waiting()
+        self._dispatcher.join(began + self._store.patience)
+        self._wait_for_attempts(began + self._options.shutdown_timeout.total_seconds(), in_a_hurry)
+        worker.tracker.interrupt_for_shutdown()
+        self._wait_for_attempts(time.monotonic() + SHUTDOWN_GRACE + 1, lambda: False)
+        self._end_threads(time.monotonic() + 1)
+        # On a thread, since the database may be what went wrong. A worker's row that is left expires by itself.
+        leaving = threading.Thread(target=worker.heartbeat.leave, name="deadpool-leave", daemon=True)
+        leaving.start()
+        leaving.join(1)
+        log.info("worker %s stopped", worker.id)
+
+    def _dispatch(self) -> float:
+        return min(self.worker.dispatcher.step(), self.worker.dispatcher.until_poll())
+
+    def _listen(self) -> float:
+        self._store.wakeups.listen(self.worker.inbox, self._listener.stopped)
+        return math.inf
+
+    def _wait_for_attempts(self, until: float, in_a_hurry: Callable[[], bool]) -> None:
+        tracker = self.worker.tracker
+        while True:
+            tracker.emptied.clear()
+            self.worker.runners.release_waiting()
+            if not tracker.active() or in_a_hurry() or time.monotonic() >= until:
+                return
+            tracker.emptied.wait(min(0.05, until - time.monotonic()))
+
+    def _end_threads(self, until: float) -> None:
+        for thread in self._until_the_end:
+            thread.stop()
+        for runner in self.worker.runners:
+            runner.close()
+        for thread in (*self._until_the_end, self._pruner, self._listener):
+            thread.join(until)

@@ -1,0 +1,118 @@
+"""The values that cross the layers: a claim on a row, why its attempt was stopped, and what becomes of the row."""
+
+import enum
+import itertools
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from deadpool.model.errors import JobCancelled
+from deadpool.model.intent import PENDING
+
+_claim_numbers = itertools.count(1)
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    """A worker's right to one row. `id`, `version` and `token` are what the guard checks on every later write."""
+
+    job: str
+    id: Any
+    version: int
+    token: str
+    attempt: int
+    recoveries: int
+    scheduled_for: datetime
+    claimed_at: datetime
+    trigger: str = "intent"
+    payload: str | None = None
+    checkpoint: str | None = None
+    first_started_at: datetime | None = None
+    due_at: datetime | None = None
+    row: Any = None
+    """The application's object, once an intent has been loaded."""
+    read_at: float = 0.0
+    """When that object was read, on the monotonic clock."""
+    cancelled: bool = False
+
+
+def new_claim_token(worker_id: str) -> str:
+    """Make the token that one claim writes to `job_worker`.
+
+    The worker's id alone would not do: a row that is deleted while it runs may be followed by one with the same id,
+    which the same worker claims at the same version.
+    """
+    return f"{worker_id}/{next(_claim_numbers)}"
+
+
+def worker_id_of(claim_token: str) -> str:
+    """The worker's id, which is what stays in `job_worker` once the attempt has ended."""
+    return claim_token.partition("/")[0]
+
+
+class ClaimStatus(enum.Enum):
+    """What the database says of a claim now."""
+
+    VALID_AND_LOCKED = "it still holds, and the transaction that asked has locked the row"
+    VALID = "it still holds, but no lock was asked for, or another transaction has it: most likely the job's own"
+    CANCELLED = "the row has been cancelled, and this worker must record that"
+    ENDED = "this worker has already written the row's outcome"
+    LOST = "the row has been recovered or deleted"
+
+
+class ClaimCheck(NamedTuple):
+    """A claim's status, and its row's `job_state`, if the row exists."""
+
+    status: ClaimStatus
+    state: str | None
+
+
+TIMEOUT = "timeout"
+CRASH = "crash"
+"""An isolated job's process died."""
+WORKER_LOST = "worker_lost"
+"""The attempt could not finish: its worker died, or it alone lost its connection."""
+OUTAGE = "outage"
+"""The database failed others too, or the lease could not be renewed."""
+SHUTDOWN = "shutdown"
+TAKEN = "taken"
+"""One of the attempt's rows was cancelled, or recovered by another worker."""
+
+
+class Stop(NamedTuple):
+    """Why an attempt was interrupted: one of the reasons above, and the error that the job is shown."""
+
+    reason: str
+    error: Exception
+    job_was_called: bool = True
+    """False only if it is certain that none of the job's code ran."""
+
+    @classmethod
+    def taken(cls) -> "Stop":
+        return cls(TAKEN, JobCancelled("the row was cancelled, or recovered by another worker"))
+
+
+@dataclass(slots=True, eq=False)
+class Outcome:
+    """What becomes of a row."""
+
+    claim: Claim
+    state: str
+    reason: str | None = None
+    error: str | None = None
+    due_at: datetime | None = None
+    spent: bool = True
+    """Whether the attempt counts in `job_attempts`."""
+    recoveries: int | None = None
+    recurs_at: datetime | None = None
+    """The next instant of the row's own schedule, for which it starts afresh."""
+    began: float | None = None
+    """When the attempt started, on the monotonic clock."""
+    duration: float | None = None
+    trace_id: str | None = None
+    exception: BaseException | None = None
+
+    @property
+    def row_state(self) -> str:
+        """The state that is stored. A recurring row is pending again, however its attempt ended."""
+        return PENDING if self.recurs_at else self.state

@@ -1,0 +1,1 @@
+"""An application's and an operator's requests."""

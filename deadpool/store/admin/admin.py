@@ -1,0 +1,107 @@
+"""Requests from the application and from operators: each opens the tables, does its work and wakes the workers."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy.orm import Session
+
+from deadpool.model.errors import Refused
+from deadpool.model.records import JobStatus, Occurrence
+from deadpool.rules.planning import NewOccurrence
+from deadpool.store.admin import commands, history, status, submit
+from deadpool.store.admin.lookup import RowId, read_id
+from deadpool.store.db.database import Database
+from deadpool.store.db.errors import Busy
+from deadpool.store.queues.first_instants import Decide
+from deadpool.store.queues.ledger import LedgerQueue
+from deadpool.store.queues.queue import Queue
+from deadpool.store.schema.migrations import Schema
+from deadpool.store.wakeups import Wakeups
+from deadpool.store.workers import Workers
+
+OccurrenceAt = Callable[[datetime], NewOccurrence]
+"""Given the database's time, the occurrence to add."""
+
+
+class Admin:
+    def __init__(self, database: Database, schema: Schema, workers: Workers, wakeups: Wakeups) -> None:
+        self._database, self._schema, self._workers, self._wakeups = database, schema, workers, wakeups
+
+    def add(self, queue: Queue, occurrence_at: OccurrenceAt) -> int:
+        """Add an occurrence, and return its id."""
+        with self._changing(queue):
+            return self._database.write(lambda each: LedgerQueue.insert(each, occurrence_at(each.read_clock())))
+
+    def add_within(self, queue: Queue, occurrence_at: OccurrenceAt, session: Session) -> int:
+        """`add`, in the caller's transaction."""
+        return submit.add_within(self._schema, queue, occurrence_at, session)
+
+    def backfill(self, queue: Queue, instants: Sequence[datetime]) -> list[int]:
+        """Add an occurrence for each instant that is past, and has none that is done or still to run."""
+        with self._changing(queue):
+            return self._database.write(lambda transaction: submit.backfill(transaction, queue.spec.name, instants))
+
+    def retry(self, queue: Queue, id: object) -> None:
+        with self._changing_row(queue, id) as row_id:
+            self._database.write(lambda transaction: commands.retry(transaction, queue, row_id))
+
+    def retry_failed(self, queue: Queue) -> int:
+        with self._changing(queue):
+            return commands.retry_failed(queue)
+
+    def cancel(self, queue: Queue, id: object) -> None:
+        with self._changing_row(queue, id) as row_id:
+            self._database.write(lambda transaction: commands.cancel(transaction, queue, row_id))
+
+    def reschedule(self, queue: Queue, id: object, at: datetime | None, first_instant: Decide) -> None:
+        with self._changing_row(queue, id) as row_id:
+            commands.reschedule(queue, row_id, at, first_instant)
+
+    def pause(self, queue: Queue) -> None:
+        with self._changing(queue):
+            commands.set_paused(queue, True)
+
+    def resume(self, queue: Queue) -> None:
+        with self._changing(queue):
+            commands.resume(queue)
+
+    def get(self, queue: Queue, id: object) -> Occurrence:
+        self._schema.open([queue])
+        row_id = read_id(queue, id)
+        return self._database.read(lambda transaction: history.get(transaction, queue, row_id))
+
+    def occurrences(
+        self, queues: Sequence[Queue], state: str | None, since: datetime | None, until: datetime | None, limit: int
+    ) -> list[Occurrence]:
+        """The newest rows of queues that share a table."""
+        self._schema.open(queues)
+        return self._database.read(lambda each: history.occurrences(each, queues, state, since, until, limit))
+
+    def statuses(self, queues: Collection[Queue]) -> list[JobStatus]:
+        self._schema.open(queues)
+        alive = self._workers.alive()
+        return self._database.read(lambda transaction: status.statuses(transaction, queues, alive))
+
+    def backlog_by_tenant(self, queue: Queue, limit: int) -> list[tuple[Any, int]]:
+        """The tenants with most rows among the job's oldest pending ones."""
+        self._schema.open([queue])
+        return self._database.read(lambda transaction: status.backlog_by_tenant(transaction, queue, limit))
+
+    @contextmanager
+    def _changing(self, queue: Queue) -> Iterator[None]:
+        self._schema.open([queue])
+        yield
+        self._wakeups.send(queue.topic)
+
+    @contextmanager
+    def _changing_row(self, queue: Queue, id: object) -> Iterator[RowId]:
+        try:
+            with self._changing(queue):
+                yield read_id(queue, id)
+        except Busy as error:
+            raise Refused(
+                f"{queue.spec.name} {id} is locked by a transaction, such as that of a running job which has flushed "
+                "its writes; nothing was changed, so try again when that has ended"
+            ) from error

@@ -1,0 +1,67 @@
+"""Rows and their attempts, for people to look at: `occurrences` and `get`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from sqlalchemy import select
+
+from deadpool.model.claim import worker_id_of
+from deadpool.model.column_types import is_plain
+from deadpool.model.intent import PENDING, RUNNING
+from deadpool.model.records import AttemptRecord, Occurrence
+from deadpool.store.admin.lookup import RowId, find
+from deadpool.store.db.transaction import Transaction
+from deadpool.store.queues.outcomes import id_as_text
+from deadpool.store.queues.queue import Queue
+from deadpool.store.schema.tables import attempts
+
+MOST_ATTEMPTS = 1000
+
+
+def occurrences(
+    transaction: Transaction,
+    queues: Sequence[Queue],
+    state: str | None,
+    since: datetime | None,
+    until: datetime | None,
+    limit: int,
+) -> list[Occurrence]:
+    first, by_job = queues[0], {queue.spec.name: queue for queue in queues}
+    ids_have_an_order = is_plain(first.table.id.type)
+    found = [
+        ((getattr(row, newness.name) or row.job_due_at, row[0] if ids_have_an_order else 0), row)
+        for query, newness in first.newest_rows(queues, state, since, until)
+        for row in transaction.execute(query.order_by(newness.desc()).limit(limit))
+    ]
+    found.sort(key=lambda pair: pair[0], reverse=True)
+    return [by_job[first.job_in(row)].to_occurrence(row) for _, row in found[:limit]]
+
+
+def get(transaction: Transaction, queue: Queue, id: RowId) -> Occurrence:
+    row = find(transaction, queue, queue.occurrence_query(), id)
+    found = queue.to_occurrence(row)
+    stored = select(*(attempts.c[name] for name in AttemptRecord.__annotations__))
+    stored = stored.where(attempts.c.job == found.job, attempts.c.row_key == id_as_text(found.id))
+    newest_first = transaction.execute(stored.order_by(attempts.c.id.desc()).limit(MOST_ATTEMPTS)).mappings().all()
+    history = [AttemptRecord(**each) for each in reversed(newest_first)]
+    was_stored = found.state != RUNNING and (found.error or queue.keeps_history_of_successes)
+    if history and history[-1].attempt == found.attempt and was_stored:
+        found = replace(found, reason=found.reason or (history[-1].reason if found.state != PENDING else None))
+    elif found.attempt and found.state != PENDING:
+        history.append(_latest_attempt(found, row.job_worker))
+    return replace(found, attempts=tuple(history))
+
+
+def _latest_attempt(found: Occurrence, worker: str | None) -> AttemptRecord:
+    """The attempt that only the row itself tells of: one that is running, or an intent's success."""
+    return AttemptRecord(
+        attempt=found.attempt,
+        state=found.state,
+        reason=found.reason,
+        worker=worker and worker_id_of(worker),
+        started_at=found.started_at,
+        finished_at=found.finished_at,
+        error=None if found.state == RUNNING else found.error,
+        trace_id=None,
+    )

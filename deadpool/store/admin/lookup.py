@@ -1,0 +1,94 @@
+"""Finds a row by the id that somebody gave, which may be as it was typed on a command line."""
+
+import uuid
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from sqlalchemy import BigInteger, ColumnElement, Uuid, literal, select, type_coerce
+from sqlalchemy.exc import StatementError
+
+from deadpool.model.column_types import AsStored, is_plain
+from deadpool.model.errors import NotFound
+from deadpool.store.db.errors import Busy, Unavailable
+from deadpool.store.db.transaction import Transaction, shared_id
+from deadpool.store.dialects.base import Query, Record
+from deadpool.store.queues.queue import Queue
+
+
+class RowId(NamedTuple):
+    """An id as somebody gave it, and the condition for the row that it means."""
+
+    given: object
+    condition: ColumnElement[bool]
+
+
+def read_id(queue: Queue, id: object) -> RowId:
+    """Work out which row an id means. Raises `NotFound` if none can have it."""
+    column = queue.table.id
+    if not is_plain(column.type):
+        return RowId(id, _search(queue, id))
+    if (value := _as_plain(column, id)) is None:
+        raise _not_found(queue, id)
+    return RowId(id, column == value)
+
+
+def find(transaction: Transaction, queue: Queue, rows: Query, id: RowId) -> Record:
+    """The job's row with this id."""
+    found = transaction.execute(rows.where(id.condition, *queue.among_jobs([queue.spec.name])).limit(2)).all()
+    if len(found) > 1:
+        raise shared_id(queue.table.name, [id.given])
+    if not found:
+        raise _not_found(queue, id.given)
+    return found[0]
+
+
+def _not_found(queue: Queue, id: object) -> NotFound:
+    return NotFound(f"{queue.spec.name} has no row with the id {id!r}")
+
+
+def _as_plain(column: ColumnElement[Any], id: object) -> Any:
+    try:
+        if isinstance(column.type, Uuid):
+            parsed = uuid.UUID(str(id).strip())
+            return parsed if column.type.as_uuid else str(parsed)
+        if column.type.python_type is int:
+            return literal(number, BigInteger) if abs(number := int(str(id))) < 2**63 else None
+    except ValueError:
+        return None
+    return None if "\0" in str(id) else str(id)
+
+
+def _search(queue: Queue, id: object) -> ColumnElement[bool]:
+    """For a type that converts its values: try each reading of the id as one of those, and then as a stored one."""
+    column, text = queue.table.id, str(id).strip()
+    stored = type_coerce(column, AsStored())
+    readings: list[object] = [id, text]
+    stored_forms: list[object] = [text]
+    with suppress(ValueError):
+        readings.append(int(text))
+        stored_forms.append(int(text))
+    with suppress(ValueError):
+        readings.append(parsed := uuid.UUID(text))
+        stored_forms += [parsed, parsed.hex, parsed.bytes]
+    for compared, value in [*((column, each) for each in readings), *((stored, each) for each in stored_forms)]:
+        row = _first_if_valid(
+            queue, select(column, stored.label("dp_stored")).where(compared == literal(value, compared.type))
+        )
+        if row is None:
+            continue
+        converted, as_stored = row
+        # MySQL finds a number equal to any text that starts with it, so the row itself must bear the match out.
+        # A stored form counts only if it could not be taken for another row's converted id.
+        is_stored_form = as_stored == value and type(converted) is not type(as_stored)
+        if converted == value or str(converted).lower() == text.lower() or is_stored_form:
+            return stored == literal(as_stored, AsStored())
+    raise _not_found(queue, id)
+
+
+def _first_if_valid(queue: Queue, query: Query) -> Record | None:
+    try:
+        return queue.database.read(lambda transaction: transaction.execute(query).first())
+    except (Busy, Unavailable):
+        raise
+    except (StatementError, OverflowError):
+        return None  # The type, or the database, does not take this reading.

@@ -1,0 +1,214 @@
+"""Short transactions, with retry, on coordination's own connections."""
+
+import functools
+import logging
+import math
+import os
+import random
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
+
+from sqlalchemy import URL, Connection, Engine, delete, event, insert
+from sqlalchemy.exc import DBAPIError, DisconnectionError
+from sqlalchemy.ext.asyncio import AsyncEngine
+
+from deadpool.model.errors import SetupError
+from deadpool.model.text import headline
+from deadpool.store.db import errors
+from deadpool.store.db.clock import Clock
+from deadpool.store.db.engines import coordination_engine, open_engine, read_url
+from deadpool.store.db.transaction import Transaction
+from deadpool.store.dialects import DIALECTS, drivers
+from deadpool.store.dialects.base import Cut
+from deadpool.store.schema.tables import workers
+
+OWNER = "deadpool.database"
+"""In the `info` of a job's or a simulation's session: the Database that it is on."""
+
+log = logging.getLogger("deadpool")
+T = TypeVar("T")
+
+
+class Database:
+    """The application's engine, for jobs' sessions, and one of our own, for *coordination*: everything else."""
+
+    def __init__(
+        self,
+        database: str | URL | Engine,
+        patience: float,
+        threads: int,
+        async_engine: AsyncEngine | None,
+        owns_engine: bool,
+    ) -> None:
+        if not isinstance(async_engine, AsyncEngine | None):
+            raise SetupError(f"async_engine is of type {type(async_engine).__name__}; use create_async_engine(...)")
+        self.url = read_url(database)
+        self.dialect = DIALECTS[self.url.get_backend_name()]
+        self.clock, self.patience = Clock(), patience
+        self.owns_engine = owns_engine or not isinstance(database, Engine)
+        self.application = database if isinstance(database, Engine) else open_engine(self.url, self.dialect, threads)
+        self.coordination = coordination_engine(self.application, self.dialect, patience)
+        if self.owns_engine:
+            event.listen(self.application, "checkout", self._ping)
+        self.async_engine = async_engine
+        self.sessions = self.dialect.for_sessions(self.application)
+        self.async_sessions = self.dialect.for_sessions(async_engine.sync_engine) if async_engine else None
+        self.locations: dict[Engine, list[tuple[object, ...]]] = {}
+        """Which data each engine was found to lead to, for children to compare their own with."""
+        self.outage_at = -math.inf
+        self._in_use_since: dict[Cut, float] = {}
+        self._writers = threading.Lock()
+        _OPEN.add(self)
+
+    def __str__(self) -> str:
+        # The query may hold a password too.
+        return self.url.set(query={}).render_as_string(hide_password=True)
+
+    def read(self, work: Callable[[Transaction], T]) -> T:
+        """Run statements that each commit by themselves."""
+        return self._with_repeats(work, None, self.patience)
+
+    def write(self, work: Callable[[Transaction], T], *, within: float | None = None) -> T:
+        """Run `work` in a transaction, and again if it loses to another, for up to `within` seconds."""
+        return self._with_repeats(work, self.dialect.begin(self.patience), self.patience if within is None else within)
+
+    def on(self, connection: Connection) -> Transaction:
+        """Let the store's statements run on somebody else's connection."""
+        return Transaction(connection, self.dialect, self.clock)
+
+    def driver_warnings(self) -> list[str]:
+        engines = [self.application, *([self.async_engine.sync_engine] if self.async_engine else [])]
+        return [warning for engine in engines for warning in drivers.warn_if_untested(engine)]
+
+    def note_outage(self) -> None:
+        self.outage_at = self.clock.monotonic()
+
+    def cutter(self, connection: Connection) -> Cut:
+        """The function with which any thread can cut this connection. It never blocks, and it logs a failure."""
+        if "deadpool.cut" not in connection.info:
+            cut = self.dialect.cutter(connection.dialect.driver, connection.connection.driver_connection)
+            connection.info["deadpool.cut"] = functools.partial(_logging_failure, cut)
+        return connection.info["deadpool.cut"]  # type: ignore[no-any-return]
+
+    @contextmanager
+    def watched(self, cut: Cut) -> Iterator[None]:
+        """Let `cut_hung_connections` end this use of a connection if the server stops answering."""
+        self._in_use_since[cut] = time.monotonic()
+        try:
+            yield
+        finally:
+            self._in_use_since.pop(cut, None)
+
+    def cut_hung_connections(self) -> None:
+        for cut, since in list(self._in_use_since.items()):
+            if time.monotonic() - since > self.patience and self._in_use_since.pop(cut, None) is not None:
+                _logging_failure(functools.partial(self.dialect.cut_if_hung, cut))
+
+    def close(self) -> None:
+        self.coordination.dispose()
+        if self.owns_engine:
+            self.application.dispose()
+
+    def _ping(self, raw: Any, record: Any, proxy: object) -> None:
+        """A `checkout` listener, in place of pool_pre_ping, which would wait for ever on a connection that hangs."""
+        if not record.info.get("deadpool.used"):
+            record.info["deadpool.used"] = True
+            return
+        try:
+            self.dialect.ping(self.application, raw, self.watched)
+        except Exception as error:
+            raise DisconnectionError from error
+
+    def _with_repeats(self, work: Callable[[Transaction], T], begin: str | None, within: float) -> T:
+        deadline, may_reconnect, has_room = time.monotonic() + within, True, False
+        while True:
+            committing = False
+            try:
+                with (
+                    self.dialect.writer_turn(self._writers) if begin else nullcontext(),
+                    self.coordination.connect() as connection,
+                    self.watched(self.cutter(connection)),
+                ):
+                    if begin is None:
+                        return work(self.on(connection))
+                    with self._rolled_back_on_error(connection):
+                        connection.exec_driver_sql(begin)
+                        result = work(self.on(connection))
+                        committing = True
+                        self.dialect.commit(connection)
+                    return result
+            except DBAPIError as error:
+                # Only this table or this row may be out of room, and that is no outage.
+                if work is not trial_write and self.dialect.is_exhausted(error) and not committing:
+                    if has_room:
+                        raise
+                    if has_room := self._has_room():
+                        continue
+                self._take_note_of(error)
+                # A connection that died in the pool is worth one more try. A commit that got no reply may have landed.
+                if error.connection_invalidated and may_reconnect and not committing:
+                    may_reconnect = False
+                elif self.dialect.is_contention(error) and time.monotonic() < deadline:
+                    time.sleep(random.uniform(0, 0.005))
+                else:
+                    raise errors.translated(self.dialect, error) from error.orig
+
+    def _has_room(self) -> bool:
+        try:
+            self.write(trial_write)
+        except DBAPIError:
+            return False
+        return True
+
+    def _take_note_of(self, error: DBAPIError) -> None:
+        if cause := self.dialect.misconfiguration(error):
+            raise SetupError(cause) from error
+        if errors.is_outage(self.dialect, error):
+            self.note_outage()
+        # After a failover, the pooled connections may lead to what is now a read-only replica.
+        if self.dialect.is_read_only(error):
+            self.coordination.dispose()
+
+    @contextmanager
+    def _rolled_back_on_error(self, connection: Connection) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            try:
+                self.dialect.roll_back(connection)
+            except Exception:
+                connection.invalidate()
+            raise
+
+
+def trial_write(transaction: Transaction) -> None:
+    """Write and delete a row that is larger than an outcome, so that a disk which is all but full refuses it too."""
+    now, id = transaction.clock.now(), f"probe:{secrets.token_hex(8)}"
+    row = {"id": id, "jobs": "[]", "problems": secrets.token_hex(16_000), "started_at": now, "expires_at": now}
+    transaction.execute(insert(workers), row)
+    transaction.execute(delete(workers).where(workers.c.id == id))
+
+
+def _logging_failure(cut: Cut) -> None:
+    try:
+        cut()
+    except Exception as error:
+        log.error("a database connection could not be cut, and may keep its locks: %s", headline(error))
+
+
+def _drop_inherited_connections() -> None:
+    for database in list(_OPEN):
+        database._in_use_since.clear()
+        database._writers = threading.Lock()
+        database.coordination.dispose(close=False)
+        database.application.dispose(close=False)
+
+
+_OPEN: weakref.WeakSet[Database] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_inherited_connections)

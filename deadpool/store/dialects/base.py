@@ -1,0 +1,313 @@
+"""The operations in which databases differ, with a portable default for each that has one.
+
+Dialects are given tables and statements, and know nothing of jobs. `patience` is the number of seconds that one of
+our own transactions may take.
+"""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, Protocol
+
+from sqlalchemy import (
+    URL,
+    Column,
+    ColumnElement,
+    Connection,
+    Engine,
+    Integer,
+    Row,
+    Select,
+    Table,
+    Update,
+    bindparam,
+    insert,
+)
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import DBAPIError, IntegrityError
+from sqlalchemy.sql import Executable
+
+from deadpool.store.dialects import drivers
+
+if TYPE_CHECKING:  # SQLAlchemy 2.0 cannot evaluate these.
+    Query = Select[*tuple[Any, ...]]
+    Record = Row[*tuple[Any, ...]]
+else:
+    Query, Record = Select, Row
+
+Undo = Callable[[], None]
+Cut = Callable[[], None]
+"""Ends a connection's transaction from another thread, and wakes the thread that waits on it."""
+Watch = Callable[[Cut], AbstractContextManager[None]]
+Connect = Callable[[], AbstractContextManager[Connection]]
+FailRow = Callable[[Connection, Any, str], None]
+"""Fails the row with this id, for this reason."""
+MOST = bindparam("dp_most", type_=Integer)
+
+
+class DueTimeRepair(Protocol):
+    """Mends due times that plain SQL has written in a form that the database cannot compare with ours."""
+
+    def is_needed(self, connection: Connection, now: float) -> bool: ...
+    def repair(self, connection: Connection, fail: FailRow) -> None: ...
+    def start_over(self) -> None: ...
+
+
+class Dialect:
+    """What the store asks of a database."""
+
+    default_driver: str
+    extra: str | None = None
+    """The extra of ours that installs the default driver."""
+    location_query: str
+    """A query for which data a connection leads to."""
+
+    # Connections
+
+    def connect_arguments(self, url: URL) -> tuple[URL, dict[str, Any], list[Callable[[Any, Any], None]]]:
+        """The URL, the connect arguments and the `connect` listeners for an engine that we create."""
+        raise NotImplementedError
+
+    def set_up(self, raw: Any, patience: float) -> None:
+        """Prepare a connection that only coordination will use."""
+
+    def longest_idle(self, patience: float) -> float:
+        """The seconds after which the server may have dropped an unused connection of coordination's."""
+        return math.inf
+
+    def for_coordination(self, engine: Engine) -> None:
+        """Prepare coordination's engine."""
+
+    def for_sessions(self, engine: Engine) -> Engine:
+        """The application's engine, as jobs' sessions use it."""
+        return engine
+
+    def make_transactional(self, connection: Connection) -> Undo:
+        """Give one of the application's connections real, READ COMMITTED transactions, whatever its own settings."""
+        sqlalchemy, pooled = connection.dialect, connection.connection
+        raw: Any = pooled.dbapi_connection
+        was_autocommit = drivers.is_autocommit(raw, pooled.driver_connection)
+        if "isolation_level" in connection.get_execution_options():
+            level = None  # SQLAlchemy has set one for this use, and will itself reset it.
+        elif (level := connection.info.get("deadpool.isolation_level")) is None:
+            level = connection.info["deadpool.isolation_level"] = sqlalchemy.get_isolation_level(raw)
+            raw.rollback()
+        sqlalchemy.set_isolation_level(raw, "READ COMMITTED")
+
+        def undo() -> None:
+            if level:
+                sqlalchemy.set_isolation_level(raw, level)
+            if was_autocommit:
+                sqlalchemy.set_isolation_level(raw, "AUTOCOMMIT")
+
+        return undo
+
+    def cutter(self, driver: str, native: Any) -> Cut:
+        """Make the function that cuts this connection."""
+        return drivers.socket_closer(driver, native)
+
+    def cut_if_hung(self, cut: Cut) -> None:
+        """Deal with a connection that has not answered for longer than our patience."""
+        cut()
+
+    def ping(self, engine: Engine, raw: Any, watch: Watch) -> None:
+        """Raise if a pooled connection has died."""
+        with watch(self.cutter(engine.driver, raw)):
+            engine.dialect.do_ping(raw)
+
+    # Coordination's transactions, on connections that are in autocommit
+
+    def writer_turn(self, writers: threading.Lock) -> AbstractContextManager[object]:
+        """Wait for this process's other writers, where the database would make a worse job of that."""
+        return nullcontext()
+
+    def begin(self, patience: float) -> str:
+        raise NotImplementedError
+
+    def commit(self, connection: Connection) -> None:
+        connection.commit()
+
+    def roll_back(self, connection: Connection) -> None:
+        connection.rollback()
+
+    def limit_idling(self, connection: Connection, patience: float) -> None:
+        """Have the server end a job's transaction if we freeze, in a way that leaves nothing behind."""
+
+    # Errors
+
+    def is_contention(self, error: DBAPIError) -> bool:
+        """Whether the statement lost to another transaction, so that running ours again may succeed."""
+        raise NotImplementedError
+
+    def is_read_only(self, error: DBAPIError) -> bool:
+        return False
+
+    def is_exhausted(self, error: DBAPIError) -> bool:
+        """Whether the server has run out of something, such as disk space, or its storage has failed."""
+        raise NotImplementedError
+
+    def is_refusal(self, error: DBAPIError) -> bool:
+        """Whether a constraint or a trigger has refused the write."""
+        return isinstance(error, IntegrityError)
+
+    def is_aborted(self, error: DBAPIError) -> bool:
+        """Whether the statement was refused because an earlier one of its transaction had failed."""
+        return False
+
+    def is_already_made(self, error: DBAPIError) -> bool:
+        """Whether a worker that `schema_lock` does not reach has made this table, index or row first."""
+        return False
+
+    def misconfiguration(self, error: DBAPIError) -> str | None:
+        """The cause and the fix, if the error means that one of the server's settings rules Deadpool out."""
+        return None
+
+    # Tables
+
+    @contextmanager
+    def schema_lock(self, connection: Connection) -> Iterator[None]:
+        """Keep other workers from creating tables until this transaction ends."""
+        yield
+
+    def migrate_within(self, migrate: Callable[[], None]) -> bool:
+        """Call `migrate`, which uses the caller's transaction, if that may block any other. Says whether it did."""
+        return False
+
+    def after_migrate(self, connection: Connection) -> None:
+        """Tune a database that we were given only the URL of."""
+
+    def server_warnings(self, connection: Connection) -> list[str]:
+        return []
+
+    def is_foreign_default(self, default: str) -> bool:
+        """Whether a column's default is another database's SQL, which this one has accepted but cannot run."""
+        return False
+
+    def row_security(self, connection: Connection, table: Table) -> tuple[bool, bool]:
+        """Whether policies may hide rows of the table from this connection, and whether it has any rows."""
+        return False, False
+
+    def due_time_repair(self, table: Table, id: Column[Any], update: Update) -> DueTimeRepair | None:
+        """What must run before each poll of an intent table. `update` is an UPDATE of it that sets nothing yet."""
+        return None
+
+    # Statements
+
+    def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
+        """The condition that a column of ours is one of a parameter's list of values."""
+        return column.in_(bindparam(parameter, expanding=True, type_=column.type))
+
+    def among_ids(self, id: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
+        """`among`, for a list of any type that may be long and is to be looked up by index."""
+        return Dialect.among(self, id, parameter)
+
+    def exactly(self, column: ColumnElement[Any]) -> list[ColumnElement[Any]]:
+        """What to compare or group by, so that an index can serve and letter case still matters."""
+        return [column]
+
+    def index_hint(self, query: Query, table: Table, index: str) -> Query:
+        """Keep the query on an index that the planner is known to pass over."""
+        return query
+
+    def index_tiebreak(self, table: Table) -> list[Column[Any]]:
+        """The columns by which rows that are equal in an index can be ordered at no cost."""
+        return []
+
+    def pending_on_tenant_index(self, state: Column[str]) -> list[ColumnElement[bool]] | None:
+        """Conditions for pending rows that keep the planner on the tenant index, if it needs keeping there."""
+        return None
+
+    def upsert(self, table: Table, *, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()) -> Executable:
+        """An INSERT that, where the primary key exists, replaces some columns and adds to others."""
+        raise NotImplementedError
+
+    def insert_many(self, connection: Connection, table: Table, rows: list[dict[str, Any]]) -> None:
+        """Insert rows that all name the same columns."""
+        connection.execute(insert(table), rows)
+
+    # Locks and claims
+
+    def lock_rows(
+        self, connection: Connection, query: Query, id: Column[Any], most: int, parameters: Mapping[str, Any]
+    ) -> Sequence[Record]:
+        """Read and lock the first `most` rows of a query whose first column is `id`, passing over locked ones."""
+        return connection.execute(_first_unlocked(query, id), {**parameters, "dp_most": most}).all()
+
+    def locked_by_others(self, connection: Connection, query: Query, id: Column[Any], ids: Sequence[Any]) -> set[Any]:
+        """Which of these rows another transaction may be writing to. `query` selects the ids in `dp_ids`."""
+        return set(ids) - set(connection.execute(skipping_locked(query, id), {"dp_ids": ids}).scalars())
+
+    def replicate_locks(self, connection: Connection, key: Column[str], locked: Sequence[str]) -> None:
+        """Have this transaction conflict with one that has locked the same rows on another server.
+
+        The rows consist of their key alone, and this transaction has locked them.
+        """
+
+    def claim_at_once(self, due: Query, take: Update, id: Column[Any], runs_alone: str) -> Update | None:
+        """One statement that runs `take` on the first `dp_most` unlocked rows of `due`, if the database can do that.
+
+        It takes none if any of those rows has more than 0 in the column `runs_alone`.
+        """
+        return None
+
+    def candidates_of_many(
+        self, due_of: Callable[[ColumnElement[Any]], Query], id: Column[Any], tenant: ColumnElement[Any]
+    ) -> Query | None:
+        """One query that locks `dp_shares` rows for each of `dp_tenants`, if the database can do that.
+
+        Its last column is the tenant's position in that list, from 1.
+        """
+        return None
+
+    def next_tenants(
+        self, connection: Connection, first_rows: Query, tenant: ColumnElement[Any], after: Any, most: int
+    ) -> list[Record]:
+        """The first row of each of the next `most` tenants. `first_rows` has the tenant first, and a limit of 1."""
+        rows: list[Record] = []
+        while len(rows) < most:
+            query = first_after(first_rows, tenant, after is None)
+            if (row := connection.execute(query, {"dp_after": after}).first()) is None:
+                break
+            rows.append(row)
+            after = row[0]
+        return rows
+
+    # Wake-ups between processes
+
+    def notify(self, connection: Connection, topic: int) -> None:
+        """Tell other processes' workers, on a connection that is between transactions."""
+
+    def listen(self, connect: Connect, driver: str, stopped: threading.Event) -> Iterator[int | None]:
+        """Yield None once listening has begun, and then each topic, until `stopped` is set."""
+        yield from ()
+
+
+def skipping_locked(query: Query, id: Column[Any]) -> Query:
+    # key_share, or a row could not be locked while the application inserts a child of it.
+    return query.with_for_update(skip_locked=True, key_share=True, of=id.table)
+
+
+def upsert_changes(table: Table, new: Any, replace: tuple[str, ...], add: tuple[str, ...]) -> dict[str, Any]:
+    return {name: new[name] for name in replace} | {name: table.c[name] + new[name] for name in add}
+
+
+def on_conflict(
+    statement: postgresql.Insert | sqlite.Insert, replace: tuple[str, ...], add: tuple[str, ...]
+) -> Executable:
+    """An upsert as PostgreSQL and SQLite both write it."""
+    table: Any = statement.table
+    if changes := upsert_changes(table, statement.excluded, replace, add):
+        return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes)
+    return statement.on_conflict_do_nothing()
+
+
+@functools.lru_cache
+def first_after(first_rows: Query, tenant: ColumnElement[Any], from_start: bool) -> Query:
+    return first_rows.where(tenant.is_not(None) if from_start else tenant > bindparam("dp_after"))
+
+
+@functools.lru_cache
+def _first_unlocked(query: Query, id: Column[Any]) -> Query:
+    return skipping_locked(query.limit(MOST), id)

@@ -1,0 +1,135 @@
+"""What differs between the drivers of one database. Every use of a driver's private names is here."""
+
+import os
+import selectors
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+from sqlalchemy import Engine
+from sqlalchemy.exc import DBAPIError
+
+TESTED = {
+    "postgresql": ("psycopg", "psycopg2", "asyncpg"),
+    "mysql": ("pymysql", "mysqldb", "aiomysql"),
+    "mariadb": ("pymysql", "mysqldb", "aiomysql"),
+    "sqlite": ("pysqlite", "aiosqlite"),
+}
+_TLS_OPTIONS = {
+    "asyncpg": "for TLS, write ssl=require or ssl=verify-full",
+    "aiomysql": "for TLS, write ssl_ca=FILE, with the host's CA certificate",
+    "pymysql": "for TLS, write ssl_ca=FILE, or give Deadpool the URL itself with ssl-mode=REQUIRED",
+    "mysqldb": "for TLS, write ssl_mode=REQUIRED or ssl_ca=FILE",
+}
+# These drivers have no public way to their socket. The others have fileno().
+_SOCKETS: dict[str, Callable[[Any], Any]] = {
+    "asyncpg": lambda native: native._transport.get_extra_info("socket"),
+    "aiomysql": lambda native: native._writer.get_extra_info("socket"),
+    "pymysql": attrgetter("_sock"),
+    "pg8000": attrgetter("_usock"),
+    "mysqlconnector": attrgetter("_socket.sock"),
+}
+
+
+def warn_if_untested(engine: Engine) -> list[str]:
+    """A warning, if the engine's driver is not one that the suite covers."""
+    tested = TESTED[engine.dialect.name]
+    if engine.driver in tested:
+        return []
+    return [
+        f"the driver {engine.driver} is untested: with it, Deadpool may miss a lock conflict or an outage, and may be "
+        f"unable to close the connection of an attempt that has timed out; the tested drivers are {', '.join(tested)}"
+    ]
+
+
+def package_of(driver: str) -> str:
+    return "mysqlclient" if driver == "mysqldb" else driver
+
+
+def unknown_option(driver: str, error: TypeError) -> str:
+    """The cause and the fix, for a URL with an option that the driver's `connect` has refused."""
+    about_tls = "ssl" in str(error).lower() or "tls" in str(error).lower()
+    fix = _TLS_OPTIONS.get(driver, "write it as that driver names it") if about_tls else "remove it from the URL"
+    return f"the driver {driver} does not take one of the URL's options ({error}); {fix}"
+
+
+def sqlstate(error: DBAPIError) -> str:
+    """PostgreSQL's five-character code for the error, or "" if the server did not send it."""
+    fields = next(iter(getattr(error.orig, "args", ())), None)
+    if isinstance(fields, dict):  # pg8000 passes the server's message on as it came.
+        return str(fields.get("C", ""))
+    return getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None) or ""
+
+
+def mysql_errno(error: DBAPIError) -> object:
+    return getattr(error.orig, "errno", None) or next(iter(getattr(error.orig, "args", ())), None)
+
+
+def is_autocommit(raw: Any, native: Any) -> bool:
+    """Whether a connection to a server commits each statement by itself. For asyncpg, only the adapter knows."""
+    return bool(native.get_autocommit() if hasattr(native, "get_autocommit") else getattr(raw, "autocommit", False))
+
+
+def lift_read_timeout(raw: Any, _: object) -> None:
+    """A `connect` listener. Only read_timeout limits PyMySQL's handshake, but a job's queries may take longer."""
+    raw._read_timeout = None
+
+
+def sqlite3_connection(native: Any) -> Any:
+    """The sqlite3 connection itself. aiosqlite's wrapper has no `autocommit`, and its `interrupt` must be awaited."""
+    return getattr(native, "_conn", native)
+
+
+def socket_closer(driver: str, native: Any) -> Callable[[], None]:
+    """A function with which any thread can shut this connection's socket, and so wake the thread that waits on it.
+
+    Call this on the connection's own thread: mysqlclient gives its descriptor to no other while a query runs.
+    """
+    descriptor = inode = None
+    with suppress(AttributeError, OSError):  # The function that is returned reports it, if it is ever needed.
+        descriptor = (_SOCKETS[driver](native) if driver in _SOCKETS else native).fileno()
+        inode = os.fstat(descriptor).st_ino
+
+    def close() -> None:
+        if descriptor is None or inode is None:
+            raise NotImplementedError(f"the socket of the driver {driver} cannot be reached")
+        # The connection may have closed meanwhile, and its descriptor's number may now be another socket's.
+        with suppress(OSError):
+            duplicate = os.dup(descriptor)
+            if os.fstat(duplicate).st_ino != inode:
+                os.close(duplicate)
+                return
+            with socket.socket(fileno=duplicate) as twin:
+                twin.shutdown(socket.SHUT_RDWR)
+
+    return close
+
+
+def can_listen(driver: str) -> bool:
+    return driver in ("psycopg", "psycopg2")
+
+
+def notifications(driver: str, native: Any, seconds: float) -> Iterator[str]:
+    """The payloads of the notifications that arrive within about this long."""
+    if driver == "psycopg":
+        yield from (each.payload for each in native.notifies(timeout=seconds))
+    else:
+        with selectors.DefaultSelector() as selector:
+            selector.register(native, selectors.EVENT_READ)
+            selector.select(seconds)
+        native.poll()
+        while native.notifies:
+            yield native.notifies.pop(0).payload
+
+
+def execute_and_commit(driver: str, raw: Any, statement: str) -> None:
+    """Run one statement on a PostgreSQL connection that is between transactions, and leave its settings as they are."""
+    if driver == "psycopg":  # One round trip in place of three.
+        autocommit, raw.autocommit = raw.autocommit, True
+        raw.cursor().execute(statement)
+        raw.autocommit = autocommit
+    else:
+        raw.cursor().execute(statement)
+        raw.commit()

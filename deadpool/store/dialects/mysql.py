@@ -1,0 +1,155 @@
+"""MariaDB and MySQL: their error codes, two-step locking, index hints, collations and Galera."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from sqlalchemy import (
+    URL,
+    Column,
+    ColumnElement,
+    Connection,
+    Integer,
+    LargeBinary,
+    String,
+    Table,
+    bindparam,
+    cast,
+    delete,
+    func,
+    insert,
+)
+from sqlalchemy.dialects import mysql
+from sqlalchemy.exc import DBAPIError, OperationalError
+from sqlalchemy.sql import Executable
+
+from deadpool.model.column_types import AsStored
+from deadpool.store.dialects import drivers, mysql_tls
+from deadpool.store.dialects.base import MOST, Dialect, Query, Record, skipping_locked, upsert_changes
+from deadpool.store.dialects.drivers import mysql_errno
+
+MOST_PAGES = 16
+STATEMENT_LOGGING = (
+    "the server has binlog_format = STATEMENT, under which it refuses the READ COMMITTED writes that claims need; "
+    "set binlog_format to ROW or MIXED"
+)
+
+
+class Mysql(Dialect):
+    default_driver, extra = "pymysql", "mysql"
+    location_query = "SELECT database(), current_user()"
+
+    def connect_arguments(self, url: URL) -> tuple[URL, dict[str, Any], list[Callable[[Any, Any], None]]]:
+        url, arguments, needs_tls = mysql_tls.take_ssl_mode(url)
+        listeners: list[Callable[[Any, Any], None]] = [mysql_tls.refuse_plain_text] if needs_tls else []
+        if url.get_driver_name() in ("pymysql", "mysqldb"):
+            arguments["connect_timeout"] = 10
+        if url.get_driver_name() == "pymysql" and "read_timeout" not in url.query:
+            arguments["read_timeout"] = 10
+            listeners.append(drivers.lift_read_timeout)
+        return url, arguments, listeners
+
+    def set_up(self, raw: Any, patience: float) -> None:
+        with raw.cursor() as cursor:
+            cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            cursor.execute(f"SET SESSION innodb_lock_wait_timeout = 1, wait_timeout = {math.ceil(patience)}")
+
+    def longest_idle(self, patience: float) -> float:
+        return patience - 0.5  # wait_timeout, MySQL's only limit on an idle transaction, also ends idle connections.
+
+    def begin(self, patience: float) -> str:
+        return "START TRANSACTION"
+
+    def is_contention(self, error: DBAPIError) -> bool:
+        return mysql_errno(error) in (1020, 1205, 1213, 1684)
+
+    def is_read_only(self, error: DBAPIError) -> bool:
+        return mysql_errno(error) in (1290, 1792, 1836)
+
+    def is_exhausted(self, error: DBAPIError) -> bool:
+        if isinstance(error, OperationalError) and mysql_errno(error) == -1:  # mysql-connector's broken connection.
+            return True
+        return mysql_errno(error) in (3, 1021, 1026, 1030, 1037, 1040, 1041, 1047, 1053, 1114, 1203, 1226)
+
+    def is_refusal(self, error: DBAPIError) -> bool:
+        return super().is_refusal(error) or mysql_errno(error) in (1644, 3819, 4025)
+
+    def is_already_made(self, error: DBAPIError) -> bool:
+        return mysql_errno(error) in (1050, 1061, 1062)
+
+    def misconfiguration(self, error: DBAPIError) -> str | None:
+        return STATEMENT_LOGGING if mysql_errno(error) == 1665 else None
+
+    def server_warnings(self, connection: Connection) -> list[str]:
+        # Only a warning, since the binary log may leave this database out.
+        query = "SELECT @@log_bin AND @@sql_log_bin AND @@binlog_format = 'STATEMENT'"
+        return [STATEMENT_LOGGING] if connection.exec_driver_sql(query).scalar() else []
+
+    @contextmanager
+    def schema_lock(self, connection: Connection) -> Iterator[None]:
+        name = "concat('deadpool.', left(database(), 50))"
+        connection.exec_driver_sql(f"SELECT get_lock({name}, 600)")
+        try:
+            yield
+            connection.exec_driver_sql("COMMIT")
+        finally:
+            connection.exec_driver_sql(f"SELECT release_lock({name})")
+
+    def exactly(self, column: ColumnElement[Any]) -> list[ColumnElement[Any]]:
+        as_bytes = cast(cast(column, mysql.CHAR(charset="utf8mb4")), LargeBinary)
+        if isinstance(column.type, AsStored):
+            return [column, func.coalesce(as_bytes, "")]  # It may be binary, and then its cast to text may be NULL.
+        return [column, as_bytes] if isinstance(getattr(column.type, "impl", column.type), String) else [column]
+
+    def index_hint(self, query: Query, table: Table, index: str) -> Query:
+        return query.with_hint(table, f"FORCE INDEX ({index})")
+
+    def index_tiebreak(self, table: Table) -> list[Column[Any]]:
+        return list(table.primary_key)
+
+    def upsert(self, table: Table, *, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()) -> Executable:
+        statement = mysql.insert(table)
+        nothing = {column.name: column for column in table.primary_key}
+        return statement.on_duplicate_key_update(upsert_changes(table, statement.inserted, replace, add) or nothing)
+
+    def lock_rows(
+        self, connection: Connection, query: Query, id: Column[Any], most: int, parameters: Mapping[str, Any]
+    ) -> Sequence[Record]:
+        # A locking scan would also hold index entries of rows that it only passed, and so deadlock with their
+        # completion. So the ids are read first, a page at a time, and then locked by id.
+        page, by_ids = _in_two_steps(query, id)
+        rows: dict[Any, Record] = {}
+        passed = 0
+        for _ in range(MOST_PAGES):
+            wanted = most - len(rows)
+            ids = connection.execute(page, {**parameters, "dp_most": wanted, "dp_passed": passed}).scalars().all()
+            locked = {row[0]: row for row in connection.execute(by_ids, {**parameters, "dp_ids": ids})} if ids else {}
+            rows |= {each: locked[each] for each in ids if each in locked}
+            passed += len(ids)
+            if len(ids) < wanted or len(rows) == most:
+                break
+        return list(rows.values())
+
+    def replicate_locks(self, connection: Connection, key: Column[str], locked: Sequence[str]) -> None:
+        # A lone server is spared the writes, which cost a job under AtMost(1) a tenth of its speed.
+        if "deadpool_galera" not in connection.info:
+            setting = connection.exec_driver_sql("SHOW GLOBAL VARIABLES LIKE 'wsrep_on'").first()
+            connection.info["deadpool_galera"] = setting is not None and setting[1] == "ON"
+        if not connection.info["deadpool_galera"]:
+            return
+        # Galera replicates neither a lock nor an UPDATE that changes nothing. InnoDB puts the new row in the old
+        # one's record, so whoever waits for the lock still gets it. One at a time: a list may scan and lock others.
+        for value in locked:
+            connection.execute(delete(key.table).where(key == value))
+            connection.execute(insert(key.table), {key.name: value})
+
+
+@functools.lru_cache
+def _in_two_steps(query: Query, id: Column[Any]) -> tuple[Query, Query]:
+    page = query.with_only_columns(id).limit(MOST).offset(bindparam("dp_passed", type_=Integer))
+    by_ids = query.where(id.in_(bindparam("dp_ids", expanding=True, type_=id.type))).order_by(None)
+    if next(iter(id.table.primary_key), None) is id:
+        by_ids = by_ids.with_hint(id.table, "FORCE INDEX (PRIMARY)")
+    return page, skipping_locked(by_ids, id)

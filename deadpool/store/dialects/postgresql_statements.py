@@ -1,0 +1,122 @@
+"""PostgreSQL's quicker statements: arrays, the one-statement claim, lateral candidates and the tenant skip scan."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from sqlalchemy import (
+    ARRAY,
+    BigInteger,
+    Column,
+    ColumnElement,
+    Connection,
+    Integer,
+    Table,
+    Text,
+    TypeDecorator,
+    Update,
+    any_,
+    bindparam,
+    cast,
+    exists,
+    func,
+    insert,
+    literal_column,
+    select,
+    true,
+)
+from sqlalchemy.dialects import postgresql
+from sqlalchemy.sql import Executable
+
+from deadpool.model.column_types import is_plain
+from deadpool.model.intent import OTHER_STATES, PENDING
+from deadpool.model.policies import MOST_AT_ONCE
+from deadpool.store.dialects.base import MOST, Dialect, Query, Record, first_after, on_conflict, skipping_locked
+
+
+class _IntegerList(TypeDecorator[list[int]]):
+    """An array literal, which takes a tenth of the time that a driver needs to write a list."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: list[int] | None, dialect: object) -> str:
+        return "{" + ",".join(map(str, value or ())) + "}"
+
+
+class PostgresqlStatements(Dialect):
+    """Only plain types go into arrays: there, a type that converts its values may not send what it sends alone."""
+
+    def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
+        return column == any_(bindparam(parameter, type_=ARRAY(column.type)))
+
+    def among_ids(self, id: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
+        if not is_plain(id.type):
+            return super().among_ids(id, parameter)
+        ids: ColumnElement[Any] = bindparam(parameter, type_=ARRAY(id.type))
+        if isinstance(id.type, Integer):
+            ids = cast(cast(bindparam(parameter, type_=_IntegerList), Text), ARRAY(BigInteger))
+        # Shown a long list, the planner would scan a table that it believes to be small.
+        return id == any_(cast(select(ids).scalar_subquery(), ids.type))
+
+    def pending_on_tenant_index(self, state: Column[str]) -> list[ColumnElement[bool]]:
+        # With "pending" hidden in a subquery, the planner cannot use the due index. See OTHER_STATES.
+        pending = select(literal_column(f"'{PENDING}'")).scalar_subquery()
+        return [state == pending, state.op("NOT IN", is_comparison=True)(literal_column(OTHER_STATES))]
+
+    def upsert(self, table: Table, *, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()) -> Executable:
+        return on_conflict(postgresql.insert(table), replace, add)
+
+    def insert_many(self, connection: Connection, table: Table, rows: list[dict[str, Any]]) -> None:
+        if len(rows) == 1:
+            super().insert_many(connection, table, rows)
+            return
+        values: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
+        # A column that is the same in every row is sent once. One list must remain, to give the number of rows.
+        same = [name for name, each in values.items() if each.count(each[0]) == len(rows)][: len(values) - 1]
+        values |= {name: rows[0][name] for name in same}
+        statement = _insert_arrays(table, tuple(values), tuple(same))
+        connection.execute(statement, {f"dp_{name}": value for name, value in values.items()})
+
+    def claim_at_once(self, due: Query, take: Update, id: Column[Any], runs_alone: str) -> Update | None:
+        if not is_plain(id.type):
+            return None
+        # Not knowing the limit, the planner favours the plan that starts fastest, however stale its statistics.
+        first = skipping_locked(due.limit(select(MOST).scalar_subquery()), id)
+        # The outer limit keeps the estimated cost below that at which the server would compile the query.
+        rows = select(first.subquery()).limit(MOST_AT_ONCE).cte("dp_due")
+        # As an array, the ids are read once. With IN, the planner may run the subquery again and take too many.
+        ids = func.array(select(rows.c[0]).scalar_subquery())
+        return take.where(id == any_(ids), ~exists().where(rows.c[runs_alone] > 0))
+
+    def candidates_of_many(
+        self, due_of: Callable[[ColumnElement[Any]], Query], id: Column[Any], tenant: ColumnElement[Any]
+    ) -> Query | None:
+        if not is_plain(tenant.type):
+            return None
+        lists = cast(bindparam("dp_tenants"), ARRAY(tenant.type)), cast(bindparam("dp_shares"), ARRAY(Integer))
+        turns = func.unnest(*lists).table_valued("tenant", "share", with_ordinality="place").render_derived("dp_turns")
+        rows = skipping_locked(due_of(turns.c.tenant), id).limit(turns.c.share).correlate(turns).lateral()
+        return select(rows, turns.c.place).select_from(turns.join(rows, true()))
+
+    def next_tenants(
+        self, connection: Connection, first_rows: Query, tenant: ColumnElement[Any], after: Any, most: int
+    ) -> list[Record]:
+        return list(connection.execute(_skip_scan(first_rows, tenant, after is None, most), {"dp_after": after}))
+
+
+@functools.lru_cache
+def _skip_scan(first_rows: Query, tenant: ColumnElement[Any], from_start: bool, most: int) -> Query:
+    found = select(first_after(first_rows, tenant, from_start).subquery()).cte("dp_hops", recursive=True)
+    following = first_rows.where(tenant > found.c[0]).correlate(found).lateral()
+    return select(found.union_all(select(following).select_from(found.join(following, true())))).limit(most)
+
+
+@functools.lru_cache
+def _insert_arrays(table: Table, columns: tuple[str, ...], same: tuple[str, ...]) -> Executable:
+    def source(name: str) -> ColumnElement[Any]:
+        if name in same:
+            return cast(bindparam(f"dp_{name}", type_=table.c[name].type), table.c[name].type)
+        return func.unnest(bindparam(f"dp_{name}", type_=ARRAY(table.c[name].type)))
+
+    return insert(table).from_select(columns, select(*map(source, columns)))

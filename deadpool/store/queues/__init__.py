@@ -1,0 +1,1 @@
+"""A job's rows, and what a worker does to them."""

@@ -1,0 +1,106 @@
+"""The claim's candidates: the first due rows of each job or tenant, read and locked."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sqlalchemy import ColumnElement, Update, bindparam, exists, select
+
+from deadpool.model.intent import PENDING
+from deadpool.rules.allocation import ClaimRequest
+from deadpool.rules.limits import Demand
+from deadpool.store.db.transaction import Transaction
+from deadpool.store.dialects.base import Query, Record
+from deadpool.store.queues.table import in_state
+from deadpool.store.schema.tables import jobs
+
+if TYPE_CHECKING:
+    from deadpool.store.queues.queue import Queue
+
+T = TypeVar("T")
+DueRows = Callable[[ColumnElement[Any] | None], Query]
+"""Given a value of the table's `split_by`, the query for its due rows."""
+
+
+def read(
+    transaction: Transaction, queue: "Queue", request: ClaimRequest, shares: Mapping[Demand, int], now: datetime
+) -> dict[Demand, Sequence[Record]]:
+    """Up to its share of rows for each demand."""
+    found: dict[Demand, Any] = {demand: [] for demand in shares}
+    common = {"dp_now": now, "dp_job": queue.spec.name}
+    together = [demand for demand in shares if queue.split_value(demand) is not None] if len(shares) > 1 else []
+    if together and (query := _built(_of_many, queue, request)) is not None:
+        lists = {"dp_tenants": list(map(queue.split_value, together)), "dp_shares": [shares[each] for each in together]}
+        for row in transaction.execute(query, common | lists).all():
+            found[together[row[-1] - 1]].append(row)
+    else:
+        together = []
+    for demand in shares.keys() - together:
+        value = queue.split_value(demand)
+        query = _built(_of_null if value is None else _of_one, queue, request)
+        found[demand] = queue.table.lock_first(transaction, query, shares[demand], common | {"dp_split": value})
+    return found
+
+
+def taking_at_once(queue: "Queue") -> Update | None:
+    """The statement that reads and takes the candidates of a table with no `split_by`, if the database has one."""
+    table, key = queue.table, (taking_at_once, queue.spec.batched)
+    if key not in table.statements:
+        # A row that must run alone needs a decision: one that was tried before in a batch, or else a recovered one.
+        runs_alone = "job_attempts" if queue.spec.batched else "job_recoveries"
+        due = _due_rows(queue, None, (), True, None)
+        statement = table.dialect.claim_at_once(due, table.mark_running, table.id, runs_alone)
+        table.statements[key] = None if statement is None else statement.returning(*table.claim_columns)
+    return table.statements[key]  # type: ignore[no-any-return]
+
+
+def _built(build: Callable[["Queue", DueRows], T], queue: "Queue", request: ClaimRequest) -> T:
+    due_rows = functools.partial(_due_rows, queue, request.eligible, request.order, request.may_claim_recovered)
+    if request.eligible is not None or request.order:  # The job's own SQL may change from one claim to the next.
+        return build(queue, due_rows)
+    statements, key = queue.table.statements, (build, request.may_claim_recovered)
+    if key not in statements:
+        statements[key] = build(queue, due_rows)
+    return statements[key]  # type: ignore[no-any-return]
+
+
+def _of_null(queue: "Queue", due_rows: DueRows) -> Query:
+    return due_rows(None)
+
+
+def _of_one(queue: "Queue", due_rows: DueRows) -> Query:
+    assert queue.table.split_by is not None
+    return due_rows(bindparam("dp_split", type_=queue.table.split_by.type))
+
+
+def _of_many(queue: "Queue", due_rows: DueRows) -> Query | None:
+    assert queue.table.split_by is not None
+    return queue.table.dialect.candidates_of_many(due_rows, queue.table.id, queue.table.split_by)
+
+
+def _due_rows(
+    queue: "Queue",
+    eligible: Any,
+    order: Sequence[Any],
+    may_claim_recovered: bool,
+    split_value: ColumnElement[Any] | None,
+) -> Query:
+    """The rows that may be claimed, in the order in which they should be. A new condition on claims goes here."""
+    table, dialect, c = queue.table, queue.table.dialect, queue.table.c
+    pending = [in_state(c, PENDING)]
+    if queue.tenant_column is not None and not order and (on_index := dialect.pending_on_tenant_index(c.job_state)):
+        pending, order = on_index, [table.split_by]
+    paused = exists().where(jobs.c.name == queue.job_of(split_value), jobs.c.paused).correlate_except(jobs)
+    conditions = [*pending, c.job_due_at <= bindparam("dp_now"), ~paused]
+    if table.split_by is not None and split_value is None:
+        conditions.append(table.split_by.is_(None))
+    elif table.split_by is not None and split_value is not None:
+        conditions += map(operator.eq, dialect.exactly(table.split_by), dialect.exactly(split_value))
+    if eligible is not None:
+        conditions.append(eligible)
+    if not may_claim_recovered:
+        conditions.append(c.job_recoveries == 0)
+    in_order = (*order, c.job_due_at, *dialect.index_tiebreak(table.table))
+    return select(*table.claim_columns).where(*conditions).order_by(*in_order)

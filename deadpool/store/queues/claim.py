@@ -1,0 +1,97 @@
+"""The claim, for occurrences and intents alike: lock the limits, read candidates, allocate, update.
+
+It is an optimistic lock: the UPDATE takes a row only if its `job_version` is still the one that was read. Reading
+with SKIP LOCKED is not needed for that. It keeps workers from choosing the same rows, and so from losing races.
+"""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from deadpool.model.claim import Claim
+from deadpool.rules import allocation
+from deadpool.rules.allocation import ClaimRequest, ClaimResult, DemandResult
+from deadpool.store.db.transaction import Transaction
+from deadpool.store.dialects.base import Record
+from deadpool.store.queues import candidates, limits
+from deadpool.store.queues.table import DUE_AT_COLUMN, ID_COLUMN, guard_parameters
+
+if TYPE_CHECKING:
+    from deadpool.store.queues.queue import Queue
+
+_BY_DUE_TIME_AND_ID = operator.itemgetter(DUE_AT_COLUMN, ID_COLUMN)  # By position, which is far quicker than by name.
+
+
+class RaceLost(Exception):
+    """Another worker changed a candidate first. With the row locks that we take, this should never be seen."""
+
+
+def claim(queue: "Queue", request: ClaimRequest) -> ClaimResult:
+    return _in_one_statement(queue, request) or queue.database.write(lambda each: _in_steps(each, queue, request))
+
+
+def _in_steps(transaction: Transaction, queue: "Queue", request: ClaimRequest) -> ClaimResult:
+    """A rule that is added here must also be named in `allocation.has_decisions`, or some claims will bypass it."""
+    locked = limits.lock(transaction, request.demands)
+    allowance = limits.count(transaction, queue, request.demands)
+    now = allowance.now
+
+    shares = queue.share(request, allowance)
+    rows = candidates.read(transaction, queue, request, shares, now)
+    offered = {demand: _as_claims(queue, request, found, now) for demand, found in rows.items()}
+    attempts = queue.choose(request, allowance, offered)
+    _take(transaction, queue, request, list(itertools.chain.from_iterable(attempts)), now)
+
+    limits.note_taken(transaction, allowance, locked)
+    results = allocation.results(request, allowance, shares, {demand: len(found) for demand, found in rows.items()})
+    skipped = queue.skip_overlaps(transaction, request, allowance)
+    unscheduled = [row.job_due_at for found in rows.values() for row in found if _is_unscheduled(queue, row)]
+    return ClaimResult(attempts, results, skipped, min(unscheduled, default=None))
+
+
+def _is_unscheduled(queue: "Queue", row: Record) -> bool:
+    return queue.spec.schedules_new_rows and row.job_scheduled_for is None
+
+
+def _as_claims(queue: "Queue", request: ClaimRequest, rows: Sequence[Record], now: datetime) -> list[Claim]:
+    """The claims that these candidates would become, leaving out those that have no first instant yet."""
+    if request.eligible is not None:
+        rows = list({row[0]: row for row in rows}.values())  # A condition that joins a table can repeat a row.
+    claims = [queue.to_claim(row, request.claim_token, now) for row in rows if not _is_unscheduled(queue, row)]
+    for each in claims:  # As the UPDATE will leave them.
+        each.version += 1
+        each.attempt += 1
+    return claims
+
+
+def _take(transaction: Transaction, queue: "Queue", request: ClaimRequest, claims: list[Claim], now: datetime) -> None:
+    if claims and not queue.ids_are_unique:
+        queue.table.refuse_shared_ids(transaction, [each.id for each in claims])
+    values = {"job_lease_until": now + request.lease, **queue.claim_parameters(now)}
+    for guard in guard_parameters(claims):
+        as_read = {"dp_ids": guard["dp_ids"], "dp_version": guard["dp_version"] - 1, "job_worker": guard["dp_token"]}
+        if transaction.execute(queue.table.mark_running_if_unchanged, values | as_read).rowcount != len(
+            guard["dp_ids"]
+        ):
+            raise RaceLost("a row changed between being read and being claimed")
+
+
+def _in_one_statement(queue: "Queue", request: ClaimRequest) -> ClaimResult | None:
+    """Read and update at once, where there is nothing to decide in between. None if there is, or if no row is due."""
+    spec = queue.spec
+    # One statement cannot be rolled back, so it must be certain that an id names one row.
+    if allocation.has_decisions(request) or queue.table.split_by is not None or not queue.ids_are_unique:
+        return None
+    if (statement := candidates.taking_at_once(queue)) is None:
+        return None
+    now = queue.database.clock.now()
+    values = {"dp_job": spec.name, "dp_now": now, "dp_most": request.rows}
+    values |= {"job_worker": request.claim_token, "job_lease_until": now + request.lease}
+    rows = queue.database.read(lambda transaction: transaction.execute(statement, values).all())
+    in_order = sorted(rows, key=_BY_DUE_TIME_AND_ID)
+    if not (claims := [queue.to_claim(row, request.claim_token, now) for row in in_order]):
+        return None
+    results = {request.demands[0]: DemandResult(has_more=len(claims) == request.rows)}
+    return ClaimResult([claims] if spec.batched else [[each] for each in claims], results)

@@ -1,0 +1,99 @@
+"""Gives new intents their first instant, for a job with a `delay`, a `repeat` or a `recurrence`."""
+
+from collections.abc import Callable
+from datetime import datetime
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import Update, select
+
+from deadpool.grouping import grouped
+from deadpool.model.claim import Claim, Outcome
+from deadpool.model.column_types import EARLIEST
+from deadpool.model.intent import PENDING
+from deadpool.rules.failures import failed
+from deadpool.store.db.transaction import Transaction
+from deadpool.store.dialects.base import skipping_locked
+from deadpool.store.queues import outcomes
+from deadpool.store.queues.session import RunSession
+from deadpool.store.queues.table import in_state
+
+if TYPE_CHECKING:
+    from deadpool.store.queues.queue import Queue
+
+Decide = Callable[[Claim], Outcome]
+"""Given a row whose `scheduled_for` is the time to count from: when it first runs, or why it never will."""
+FEWEST_IN_A_BATCH = 500
+
+
+def schedule_new_rows(queue: "Queue", since: datetime, decide: Decide) -> list[Outcome]:
+    table, now = queue.table, queue.database.clock.now()
+    claims = queue.database.write(lambda transaction: _read_new(transaction, queue, since, now))
+    decided = decide_each(queue, claims, decide)
+
+    def write_unchanged(transaction: Transaction) -> list[Outcome]:
+        # A row that the application is editing is scheduled later, by what the edit leaves.
+        locking = skipping_locked(select(table.id, table.c.job_version).where(table.among_ids), table.id)
+        versions = dict(transaction.execute(locking, {"dp_ids": [claim.id for claim in claims]}).all())
+        unchanged = [each for each in decided if versions.get(each.claim.id) == each.claim.version]
+        for group in grouped(unchanged, attrgetter("claim.version", "state", "due_at", "error")).values():
+            rows = {"dp_ids": [each.claim.id for each in group], "dp_version": group[0].claim.version}
+            write(
+                transaction,
+                queue,
+                table.update_raising_version.where(table.unchanged),
+                values_of(group[0]) | rows,
+                group[0],
+                now,
+            )
+        return unchanged
+
+    return queue.database.write(write_unchanged) if claims else []
+
+
+def decide_each(queue: "Queue", claims: list[Claim], decide: Decide) -> list[Outcome]:
+    """Ask `decide` about each row, loading it first if the job's `recurrence` will want to see it."""
+    session = RunSession(queue)
+    try:
+        unreadable = queue.load(session, claims) if claims and queue.spec.recurrence else {}
+        return [failed(claim, unreadable[claim]) if claim in unreadable else decide(claim) for claim in claims]
+    finally:
+        session.discard()
+
+
+def values_of(outcome: Outcome) -> dict[str, Any]:
+    """The columns that say when a row first runs, or why it never will."""
+    values: dict[str, Any] = {"job_error": outcome.error, "job_scheduled_for": outcome.due_at}
+    if outcome.state == PENDING:
+        values |= {"job_state": PENDING, "job_due_at": outcome.due_at, "job_finished_at": None}
+    return values
+
+
+def write(
+    transaction: Transaction,
+    queue: "Queue",
+    statement: Update,
+    values: dict[str, Any],
+    outcome: Outcome | None,
+    now: datetime,
+) -> None:
+    """Run the UPDATE with these values, and have it end the rows if the outcome is that they will never run."""
+    if outcome is None or outcome.state == PENDING:
+        transaction.execute(statement, values)
+    else:
+        outcomes.end_rows(transaction, queue, statement, values, outcome.state, outcome.reason, now)
+
+
+def _read_new(transaction: Transaction, queue: "Queue", since: datetime, now: datetime) -> list[Claim]:
+    table, c = queue.table, queue.table.c
+    new = select(*table.claim_columns).where(in_state(c, PENDING), c.job_scheduled_for.is_(None), c.job_due_at <= now)
+    if since > EARLIEST:
+        new = new.where(c.job_due_at >= since)
+    rows = transaction.execute(new.order_by(c.job_due_at).limit(max(queue.spec.batch_size, FEWEST_IN_A_BATCH))).all()
+    claims = [queue.to_claim(row, "", now) for row in rows]
+    # Their due times are clamped in the table too, or the ORM could not load them.
+    if ancient := [claim.id for claim in claims if claim.scheduled_for == EARLIEST]:
+        transaction.execute(
+            table.update_keeping_version.where(table.among_ids), {"dp_ids": ancient, "job_due_at": EARLIEST}
+        )
+    return claims

@@ -1,0 +1,170 @@
+"""All that is special to intents, the rows of the application's own tables."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any, cast
+
+from sqlalchemy import ColumnElement, Connection, Table, bindparam, event, inspect, literal_column, select, type_coerce
+from sqlalchemy.orm import Mapper
+
+from deadpool.model.claim import Claim, Outcome
+from deadpool.model.column_types import AsStored, is_plain
+from deadpool.model.intent import FAILED, PENDING, RUNNING, SKIPPED, STATES, id_column, job_columns, tenant_column
+from deadpool.model.records import Occurrence
+from deadpool.model.spec import Spec
+from deadpool.rules import allocation
+from deadpool.rules.limits import Demand
+from deadpool.store.db.database import Database
+from deadpool.store.db.transaction import Transaction
+from deadpool.store.dialects import Dialect
+from deadpool.store.dialects.base import Query, Record
+from deadpool.store.queues import first_instants, limits, outcomes, retention, tenants, versions
+from deadpool.store.queues.loading import Loader
+from deadpool.store.queues.queue import Queue
+from deadpool.store.queues.session import RunSession
+from deadpool.store.queues.table import QueueTable, backlog_columns, between, in_state
+from deadpool.store.schema.tables import jobs as jobs_table
+from deadpool.store.wakeups import topic_of
+
+
+class IntentQueue(Queue):
+    """One job's intents, which are all the rows of its table."""
+
+    share, choose = staticmethod(allocation.share_among_tenants), staticmethod(allocation.choose_in_turn)
+    # An intent's last attempt can be read from its row, so millions of successes cost no second row each.
+    keeps_history_of_successes, history_kept_for = False, timedelta(days=30)
+    claimed_at, missed = None, literal_column("0")
+    how_to_run_again = "insert a new row"
+
+    def __init__(self, database: Database, spec: Spec) -> None:
+        self.mapper: Mapper[Any] = inspect(spec.model, raiseerr=True)
+        table = _table(self.mapper, database.dialect)
+        super().__init__(database, spec, table, topic_of(table.name))
+        self.tenant_column = tenant_column(self.mapper)
+        self.backlog_columns = backlog_columns(table.c)
+        self.loader = Loader(database, table, self.mapper)
+        self._due_time_repair = database.dialect.due_time_repair(table.table, table.id, table.update_keeping_version)
+        self._undeletable_until: dict[object, datetime] = {}
+
+    # What only intents have
+
+    def due_tenants(self, after: Any) -> tenants.TenantPage:
+        """The tenants with due rows among the next page of those that have pending ones."""
+        return self.database.write(lambda transaction: tenants.next_page(transaction, self, after))
+
+    def quotas(self, stored_tenants: list[Any], quota: Callable[..., object]) -> dict[Any, tenants.QuotaAnswer]:
+        """Call the job's `quota` for each tenant, except for any whose rows have gone meanwhile."""
+        return self.database.read(lambda transaction: tenants.ask_quotas(transaction, self, stored_tenants, quota))
+
+    def schedule_new_rows(self, since: datetime, decide: first_instants.Decide) -> list[Outcome]:
+        """Give a batch of new rows, from those that fell due at `since`, the first instants that `decide` says."""
+        return first_instants.schedule_new_rows(self, since, decide)
+
+    def move_new_rows(self, since: datetime, until: datetime, to: datetime) -> None:
+        """For simulations: give another due time to the untouched rows that are due in this range."""
+        c = self.table.c
+        new = (in_state(c, PENDING), c.job_version == 0, c.job_due_at.between(since, until))
+
+        def move(transaction: Transaction) -> None:
+            # Looking first spares SQLite's write lock, which a job that is asleep may hold.
+            if transaction.execute(select(self.table.id).where(*new).limit(1)).first():
+                transaction.execute(self.table.update_keeping_version.where(*new).values(job_due_at=to))
+
+        self.database.read(move)
+
+    # What every queue has
+
+    def expect(self, claims: Sequence[Claim]) -> None:
+        self.loader.expect(claims)
+
+    def forget(self, claim: Claim) -> None:
+        self.loader.forget(claim)
+
+    def prune(self, jobs: Sequence[str], keep: timedelta) -> bool:
+        return retention.prune_intents(self, keep, self._undeletable_until)
+
+    def before_poll(self, *, after_failure: bool) -> None:
+        if (repair := self._due_time_repair) is None:
+            return
+        if after_failure:
+            repair.start_over()  # An UPDATE may have left a time that cannot be read.
+        if self.database.read(lambda each: repair.is_needed(each.connection, each.clock.monotonic())):
+            self.database.write(lambda each: repair.repair(each.connection, self._fail_for_its_due_time))
+
+    def split_value(self, demand: Demand) -> Any:
+        return demand.tenant
+
+    def job_of(self, split_value: ColumnElement[Any] | None) -> ColumnElement[str]:
+        return bindparam("dp_job", type_=jobs_table.c.name.type)
+
+    def count_running(self, transaction: Transaction, specs: Sequence[Spec]) -> Mapping[str, int]:
+        return {self.spec.name: limits.count_claimed(transaction, self.table.table, self.spec.batched)}
+
+    def to_claim(self, row: Record, token: str, now: datetime) -> Claim:
+        id, version, attempts, recoveries, scheduled_for, due_at = row[:6]
+        return Claim(self.spec.name, id, version, token, attempts, recoveries, scheduled_for or due_at, now)
+
+    def unloaded(self, claims: Sequence[Claim]) -> list[Claim]:
+        return [claim for claim in claims if claim.row is None and not self.loader.take(claim)]
+
+    def load(self, session: RunSession, claims: Sequence[Claim]) -> dict[Claim, Exception]:
+        return self.loader.load(session, claims)
+
+    def reload_expired(self, session: RunSession, claims: Sequence[Claim]) -> None:
+        self.loader.fetch(session, [claim for claim in claims if claim.row is not None and inspect(claim.row).expired])
+
+    def prepare_session(self, session: RunSession) -> None:
+        if versions.is_kept_by_server(self.mapper):
+            event.listen(session, "before_flush", lambda each, *_: versions.catch_up(each, self.table))
+
+    def registered_table(self, transaction: Transaction) -> tuple[str | None, str | None]:
+        return transaction.connection.schema_for_object(self.table.table), self.table.name
+
+    def occurrence_query(self) -> Query:
+        times = {"job_due_at": self.table.due_at, "job_scheduled_for": self.table.scheduled_for}
+        return select(self.table.id, *(times.get(each.name, self.table.c[each.name]) for each in job_columns()))
+
+    def to_occurrence(self, row: Record) -> Occurrence:
+        return Occurrence(
+            id=row[0],
+            job=self.spec.name,
+            state=row.job_state,
+            reason="declined" if row.job_state == SKIPPED and row.job_attempts else None,
+            trigger="intent",
+            scheduled_for=(row.job_scheduled_for or row.job_due_at).astimezone(self.spec.zone),
+            due_at=row.job_due_at,
+            started_at=None,
+            finished_at=row.job_finished_at if row.job_state != PENDING else None,
+            attempt=row.job_attempts,
+            error=row.job_error,
+            payload=None,
+            missed=0,
+            missed_until=None,
+        )
+
+    def newest_rows(
+        self, queues: Sequence[Queue], state: str | None, since: datetime | None, until: datetime | None
+    ) -> list[tuple[Query, ColumnElement[Any]]]:
+        c, rows = self.table.c, self.occurrence_query()
+        # An intent's id need not say how new it is.
+        times = {each: c.job_due_at if each in (PENDING, RUNNING) else c.job_finished_at for each in STATES}
+        wanted = {state: times[state]} if state else times
+        return [(rows.where(in_state(c, each), *between(time, since, until)), time) for each, time in wanted.items()]
+
+    def _fail_for_its_due_time(self, connection: Connection, id: Any, error: str) -> None:
+        transaction, table = self.database.on(connection), self.table
+        now = transaction.read_clock()
+        values = {"dp_ids": [id], "job_error": error, "job_due_at": now}
+        outcomes.end_rows(
+            transaction, self, table.update_raising_version.where(table.among_ids), values, FAILED, "error", now
+        )
+
+
+@functools.cache
+def _table(mapper: Mapper[Any], dialect: Dialect) -> QueueTable:
+    tenant: ColumnElement[Any] | None = tenant_column(mapper)
+    if tenant is not None and not is_plain(tenant.type):
+        # Tenants are compared as they are stored, since a type need not convert a value back to the one it read.
+        tenant = type_coerce(tenant, AsStored())
+    return QueueTable(dialect, cast(Table, mapper.local_table), id_column(mapper), split_by=tenant)

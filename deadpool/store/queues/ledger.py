@@ -1,0 +1,187 @@
+"""All that is special to occurrences, the rows of Deadpool's own ledger."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from sqlalchemy import ColumnElement, bindparam, func, insert, select
+
+from deadpool.model.claim import Claim, Outcome
+from deadpool.model.intent import PENDING, SKIPPED, STATES
+from deadpool.model.policies import MOST_AT_ONCE
+from deadpool.model.records import Occurrence
+from deadpool.model.spec import Spec
+from deadpool.model.text import from_json
+from deadpool.rules import allocation
+from deadpool.rules.allocation import ClaimRequest
+from deadpool.rules.limits import Allowance, Demand
+from deadpool.rules.planning import NewOccurrence
+from deadpool.store.db.database import Database
+from deadpool.store.db.transaction import Transaction
+from deadpool.store.dialects import Dialect
+from deadpool.store.dialects.base import Query, Record
+from deadpool.store.queues import limits, outcomes, retention
+from deadpool.store.queues.queue import Queue
+from deadpool.store.queues.table import QueueTable, between, in_state
+from deadpool.store.schema.tables import ledger
+from deadpool.store.wakeups import topic_of
+
+c = ledger.c
+
+
+class LedgerQueue(Queue):
+    """One job's occurrences. All such jobs share the ledger, so one claim can serve many of them."""
+
+    share, choose = staticmethod(allocation.share_among_jobs), staticmethod(allocation.choose_oldest_first)
+    keeps_history_of_successes, history_kept_for = True, None
+    claimed_at, missed = c.started_at, c.missed
+    how_to_run_again = "use trigger"
+
+    def __init__(self, database: Database, spec: Spec) -> None:
+        super().__init__(database, spec, _table(database.dialect), topic_of(spec.name))
+
+    @staticmethod
+    def insert(transaction: Transaction, occurrence: NewOccurrence) -> int:
+        """Add an occurrence, and return its id."""
+        ids = transaction.execute(insert(ledger), _columns(occurrence)).inserted_primary_key
+        assert ids is not None
+        return int(ids[0])
+
+    @staticmethod
+    def insert_many(transaction: Transaction, occurrences: Sequence[NewOccurrence]) -> None:
+        if occurrences:
+            transaction.dialect.insert_many(transaction.connection, ledger, list(map(_columns, occurrences)))
+
+    def prune(self, jobs: Sequence[str], keep: timedelta) -> bool:
+        return self.database.write(lambda transaction: retention.prune_ledger(transaction, self.table, jobs, keep))
+
+    def split_value(self, demand: Demand) -> Any:
+        return demand.spec.name
+
+    def job_of(self, split_value: ColumnElement[Any] | None) -> ColumnElement[str]:
+        assert split_value is not None
+        return split_value
+
+    def count_running(self, transaction: Transaction, specs: Sequence[Spec]) -> Mapping[str, int]:
+        return limits.running_by_split(transaction, self.table)
+
+    def to_claim(self, row: Record, token: str, now: datetime) -> Claim:
+        id, version, attempts, recoveries, scheduled_for, due_at, job, *rest = row
+        claim = Claim(job, id, version, token, attempts, recoveries, scheduled_for or due_at, now, due_at=due_at)
+        claim.trigger, claim.payload, claim.checkpoint, claim.first_started_at = rest[:4]
+        return claim
+
+    def claim_parameters(self, now: datetime) -> dict[str, Any]:
+        return {"dp_now": now}
+
+    def skip_overlaps(self, transaction: Transaction, request: ClaimRequest, allowance: Allowance) -> list[Outcome]:
+        if not (jobs := [each.spec.name for each in request.demands if each.spec.skip_on_overlap]):
+            return []
+        table, now = self.table, allowance.now
+        rows = table.lock_first(transaction, _not_waiting(table), MOST_AT_ONCE, {"dp_jobs": jobs})
+        skipped = allocation.overlapping(request, allowance, (self.to_claim(row, "", now) for row in rows))
+        if skipped:
+            ids = {"dp_ids": [each.claim.id for each in skipped]}
+            outcomes.end_rows(
+                transaction, self, table.update_raising_version.where(table.among_ids), ids, SKIPPED, "overlap", now
+            )
+        return skipped
+
+    def values_for(self, reason: str | None) -> dict[str, Any]:
+        return {"reason": reason, "impatient": False}
+
+    def among_jobs(self, jobs: Sequence[str]) -> list[ColumnElement[bool]]:
+        return [c.job.in_(jobs)]
+
+    def registered_table(self, transaction: Transaction) -> tuple[str | None, str | None]:
+        return None, None
+
+    def occurrence_query(self) -> Query:
+        times = {"job_due_at": self.table.due_at, "job_scheduled_for": self.table.scheduled_for}
+        return select(*(times.get(column.name, column) for column in c))
+
+    def job_in(self, row: Record) -> str:
+        return str(row.job)
+
+    def to_occurrence(self, row: Record) -> Occurrence:
+        zone = self.spec.zone
+        return Occurrence(
+            id=row.id,
+            job=row.job,
+            state=row.job_state,
+            reason=row.reason,
+            trigger=row.origin,
+            scheduled_for=(row.job_scheduled_for or row.job_due_at).astimezone(zone),
+            due_at=row.job_due_at,
+            started_at=row.started_at,
+            finished_at=row.job_finished_at if row.job_state != PENDING else None,
+            attempt=row.job_attempts,
+            error=row.job_error,
+            payload=from_json(row.payload),
+            missed=row.missed,
+            missed_until=row.missed_until and row.missed_until.astimezone(zone),
+        )
+
+    def newest_rows(
+        self, queues: Sequence[Queue], state: str | None, since: datetime | None, until: datetime | None
+    ) -> list[tuple[Query, ColumnElement[Any]]]:
+        rows, jobs, states = (
+            self.occurrence_query(),
+            [queue.spec.name for queue in queues],
+            [state] if state else STATES,
+        )
+        # Asked for the newest few with no hint, MySQL would rather walk the whole primary key backwards.
+        hinted = functools.partial(self.table.dialect.index_hint, rows, ledger)
+        if since or until:
+            within = [*between(c.job_scheduled_for, since, until), *([in_state(c, state)] if state else [])]
+            by_instant = hinted("ix_deadpool_occurrences_instant").where(*within)
+            return [(by_instant.where(c.job == job), c.job_scheduled_for) for job in jobs]
+        if state or len(jobs) == 1:
+            by_state = hinted("ix_deadpool_occurrences_state")
+            return [(by_state.where(c.job == job, in_state(c, each)), c.id) for job in jobs for each in states]
+        return [(rows.where(c.job.in_(jobs)), c.id)]
+
+
+@functools.cache
+def _table(dialect: Dialect) -> QueueTable:
+    now = bindparam("dp_now", type_=c.started_at.type)
+    return QueueTable(
+        dialect,
+        ledger,
+        c.id,
+        split_by=c.job,
+        scope=[c.job == bindparam("dp_job")],
+        extra_claim_columns=[c.job, c.origin, c.payload, c.checkpoint, c.first_started_at],
+        extra_claim_values={
+            "impatient": False,
+            "started_at": now,
+            "first_started_at": func.coalesce(c.first_started_at, now),
+        },
+    )
+
+
+@functools.cache
+def _not_waiting(table: QueueTable) -> Query:
+    """The pending rows of `dp_jobs` that are skipped if they find no slot, oldest first."""
+    rows = select(*table.claim_columns).where(c.impatient, table.dialect.among(c.job, "dp_jobs"))
+    return rows.order_by(c.job_due_at, c.id)
+
+
+def _columns(occurrence: NewOccurrence) -> dict[str, Any]:
+    """A new row's values. Every row names the same columns, so that many make one INSERT."""
+    missed = occurrence.missed
+    return {
+        "job": occurrence.job,
+        "origin": occurrence.trigger,
+        "payload": occurrence.payload,
+        "impatient": occurrence.skip_on_overlap,
+        "job_scheduled_for": occurrence.scheduled_for,
+        "job_due_at": occurrence.due_at or occurrence.scheduled_for,
+        "job_state": SKIPPED if missed else PENDING,
+        "missed": missed.instants if missed else 0,
+        "missed_until": missed and missed.until,
+        "reason": missed and missed.reason,
+        "job_finished_at": missed and missed.noted_at,
+        "job_error": missed and missed.note,
+    }

@@ -1,0 +1,146 @@
+"""Loads the application's objects for claimed intents."""
+
+import math
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+from sqlalchemy import select
+from sqlalchemy.exc import DataError, DBAPIError
+from sqlalchemy.orm import Mapper, Session
+
+from deadpool.model.claim import Claim
+from deadpool.store.db.database import Database
+from deadpool.store.db.transaction import Transaction
+from deadpool.store.queues.session import RunSession
+from deadpool.store.queues.table import QueueTable
+
+EAGER = ("joined", "selectin", "subquery", "immediate", False)
+FRESH_FOR = 0.046
+"""How old, in seconds, a row may be when its attempt takes it. The promise is 50 ms, when `perform` is called."""
+USE_WITHIN = 0.036
+"""A prefetch is sized so that its last row should be taken this long after it was read."""
+
+
+@dataclass(slots=True)
+class Prefetch:
+    """Rows that were read together, and how quickly their attempts have taken them."""
+
+    read_at: float
+    size: int
+    """How many rows it was meant to have. It has fewer if fewer were claimed."""
+    rows: dict[Claim, Any] = field(default_factory=dict)
+    """Those that have not been taken."""
+    taken: int = 1
+    last_taken_at: float | None = None
+
+    def next_size(self, now: float) -> int:
+        """How many rows the next prefetch should read: not so many more than this one that a wrong guess is costly."""
+        if self.last_taken_at is None:  # Only one attempt has started since, so go by the wait for the next.
+            return 4 if now - self.read_at < USE_WITHIN / 2 else 1
+        if not self.rows and self.taken < self.size:  # It ran out of claims, which says nothing about the pace.
+            return self.size
+        return int(min(self.taken * USE_WITHIN / max(self.last_taken_at - self.read_at, 1e-6), 4 * self.size))
+
+
+class Loader:
+    """Loads one job's rows. While attempts start in quick succession, it prefetches the rows of the next ones.
+
+    Every thread that runs the job uses it. The lock lets one of them prefetch at a time; all else is one operation
+    on a dict, which is atomic.
+    """
+
+    def __init__(self, database: Database, table: QueueTable, mapper: Mapper[Any]) -> None:
+        self._database, self._mapper, self._lock = database, mapper, threading.Lock()
+        self._by_ids = select(mapper).where(table.among_ids)
+        self._id_column = table.id
+        self._expected: dict[Claim, None] = {}
+        self._latest = Prefetch(-math.inf, 1)
+
+    def expect(self, claims: Sequence[Claim]) -> None:
+        # Rows that eagerly load a parent would share it, and an object can be in only one session.
+        mappers = self._mapper.self_and_descendants
+        if not any(each.lazy in EAGER for mapper in mappers for each in mapper.relationships):
+            self._expected.update(dict.fromkeys(claims))
+
+    def forget(self, claim: Claim) -> None:
+        self._expected.pop(claim, None)
+        self._latest.rows.pop(claim, None)
+
+    def take(self, claim: Claim) -> bool:
+        """Give the claim its row, if a fresh one has been prefetched. It never blocks."""
+        prefetch, now = self._latest, self._database.clock.monotonic()
+        if claim not in prefetch.rows or now - prefetch.read_at > FRESH_FOR:
+            return False
+        claim.row, claim.read_at = prefetch.rows.pop(claim, None), prefetch.read_at
+        prefetch.taken, prefetch.last_taken_at = prefetch.taken + 1, now
+        self._expected.pop(claim, None)
+        return claim.row is not None
+
+    def load(self, session: RunSession, claims: Sequence[Claim]) -> dict[Claim, Exception]:
+        """Load rows into an attempt's session. Returns those that cannot be read, such as one with a bad enum value."""
+        if claims[0] in self._expected:
+            self._load_with_next(claims[0])
+            if claims[0].row is not None:
+                session.add(claims[0].row)
+                return {}
+        return self._load_alone(session, claims)
+
+    def fetch(self, session: Session, claims: Sequence[Claim]) -> None:
+        """Give each claim its row, read through the session's own connection."""
+        now = self._database.clock.monotonic()
+        for claim, row in self._rows_of(session, claims).items():
+            claim.row, claim.read_at = row, now
+
+    def _load_with_next(self, claim: Claim) -> None:
+        # Rows from a prefetch that takes longer than this would be too old to share.
+        if self._lock.acquire(timeout=FRESH_FOR):
+            try:
+                if not self.take(claim):
+                    self._prefetch(claim)
+            finally:
+                self._lock.release()
+        self.forget(claim)
+
+    def _prefetch(self, claim: Claim) -> None:
+        now = self._database.clock.monotonic()
+        self._latest = prefetch = Prefetch(now, self._latest.next_size(now))
+        claims = [claim, *(each for each in list(self._expected)[: prefetch.size] if each is not claim)]
+
+        def read(transaction: Transaction) -> dict[Claim, Any]:
+            with Session(transaction.connection) as session:
+                return self._rows_of(session, claims)
+
+        if prefetch.size > 1:
+            with suppress(Exception):  # Each attempt's own load then shows which row is at fault.
+                rows = self._database.read(read)
+                claim.row, claim.read_at, prefetch.rows = rows.pop(claim), now, rows
+
+    def _load_alone(self, session: RunSession, claims: Sequence[Claim]) -> dict[Claim, Exception]:
+        def read(transaction: Transaction) -> None:
+            with session.borrowing(transaction.connection):
+                self.fetch(session, claims)
+
+        try:
+            self._database.read(read)
+        except Exception as error:
+            if isinstance(error, DBAPIError) and not isinstance(error, DataError):
+                raise
+            if len(claims) == 1:
+                return {claims[0]: error}
+            unreadable = {claim: bad for each in claims for claim, bad in self._load_alone(session, [each]).items()}
+            # Each failure expired what had been loaded before it.
+            return unreadable | self._load_alone(session, [each for each in claims if each not in unreadable])
+        return {claim: LookupError("the row was deleted after it was claimed") for claim in claims if claim.row is None}
+
+    def _rows_of(self, session: Session, claims: Sequence[Claim]) -> dict[Claim, Any]:
+        """Each claim's row, or None if it has been deleted."""
+        if not claims:
+            return {}
+        id_of = attrgetter(self._mapper.get_property_by_column(self._id_column).key)
+        found = session.scalars(self._by_ids, {"dp_ids": [claim.id for claim in claims]})
+        rows = {id_of(row): row for row in found.unique(id).all()}
+        return {claim: rows.get(claim.id) for claim in claims}

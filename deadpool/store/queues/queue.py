@@ -1,0 +1,175 @@
+"""One job's rows, and what a worker does to them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from sqlalchemy import Column, ColumnElement
+
+from deadpool.model.claim import Claim, ClaimCheck, Outcome
+from deadpool.model.records import Occurrence
+from deadpool.model.spec import Spec
+from deadpool.rules.allocation import Candidates, ClaimRequest, ClaimResult
+from deadpool.rules.limits import Allowance, Demand
+from deadpool.store.db.database import Database
+from deadpool.store.db.transaction import Transaction
+from deadpool.store.dialects.base import Query, Record
+from deadpool.store.queues import claim, claim_checks, leases, outcomes
+from deadpool.store.queues.session import RunSession, WaitingForConnection
+from deadpool.store.queues.table import QueueTable
+
+
+class Queue(ABC):
+    """One job's rows: occurrences in the ledger (`LedgerQueue`) or intents in the application's table (`IntentQueue`).
+
+    Queues with the same `table` share their statements: any one of them can claim, record, renew or recover the rows
+    of all. The algorithms are in `claim.py`, `outcomes.py` and `leases.py`, and ask the subclasses for what differs.
+    """
+
+    def __init__(self, database: Database, spec: Spec, table: QueueTable, topic: int) -> None:
+        self.database, self.spec, self.table = database, spec, table
+        self.topic = topic
+        """The topic of the wake-ups that concern this job."""
+        self.ids_are_unique = True
+        """False once the table is found to have no constraint that keeps two rows from sharing an id."""
+        self.idle_sessions: list[RunSession] = []
+
+    # What a worker does
+
+    def claim(self, request: ClaimRequest) -> ClaimResult:
+        """Take the due rows that the limits allow."""
+        return claim.claim(self, request)
+
+    def expect(self, claims: Sequence[Claim]) -> None:  # noqa: B027
+        """Note that these rows' attempts will start one by one, in this order, in this process."""
+
+    def forget(self, claim: Claim) -> None:  # noqa: B027
+        """Note that an expected attempt will not start."""
+
+    def session(self, claims: Sequence[Claim], waiting_for_connection: WaitingForConnection) -> RunSession:
+        """The session for one attempt, which commits with the attempt's outcomes or not at all."""
+        return RunSession.for_attempt(self, claims, waiting_for_connection)
+
+    def record(self, ended: list[Outcome], *, again: bool) -> outcomes.RecordResult:
+        """Write outcomes that have no session's work to commit with. Writing the same ones `again` is harmless."""
+        return outcomes.record(self, ended, again=again)
+
+    def check(self, claim: Claim) -> ClaimCheck:
+        """Read how a claim stands, without locking its row."""
+        return self.database.read(lambda transaction: claim_checks.check(transaction, self.table, [claim], lock=False))[
+            0
+        ]
+
+    def renew(self, claims: Sequence[Claim], lease: timedelta, errors: Mapping[Claim, str]) -> list[ClaimCheck]:
+        """Extend the leases that can be, put `errors` on their rows, and say how each claim stands."""
+        return leases.renew(self, claims, lease, errors)
+
+    def recover(self, jobs: Sequence[str], decide: leases.Decide, worker_id: str, lease: timedelta) -> leases.Recovered:
+        """Show `decide` these jobs' expired rows. Write the outcomes it gives, and take over the claims it gives."""
+        return self.database.write(
+            lambda transaction: leases.recover(transaction, self, jobs, decide, worker_id, lease)
+        )
+
+    @abstractmethod
+    def prune(self, jobs: Sequence[str], keep: timedelta) -> bool:
+        """Delete one batch of these jobs' rows that are past `keep`. Returns whether more is left."""
+
+    # What the poll asks of a subclass
+
+    backlog_columns: Sequence[ColumnElement[Any]] = ()
+    """The job's backlog, if the statement that reads the plans does not give it."""
+
+    def before_poll(self, *, after_failure: bool) -> None:  # noqa: B027
+        """Make the table fit to be polled."""
+
+    # What the claim asks of a subclass
+
+    share: Callable[[ClaimRequest, Allowance], dict[Demand, int]]
+    choose: Callable[[ClaimRequest, Allowance, Candidates], list[list[Claim]]]
+    tenant_column: Column[Any] | None = None
+
+    @abstractmethod
+    def split_value(self, demand: Demand) -> Any:
+        """The value of the table's `split_by` column that a demand is for."""
+
+    @abstractmethod
+    def job_of(self, split_value: ColumnElement[Any] | None) -> ColumnElement[str]:
+        """In a query for candidates with this `split_by`, the name of their job."""
+
+    @abstractmethod
+    def count_running(self, transaction: Transaction, specs: Sequence[Spec]) -> Mapping[str, int]:
+        """For each of these jobs, the rows or batches that count against its `concurrency`."""
+
+    @abstractmethod
+    def to_claim(self, row: Record, token: str, now: datetime) -> Claim:
+        """The claim that a row of the table's `claim_columns` shows."""
+
+    def claim_parameters(self, now: datetime) -> dict[str, Any]:
+        """The parameters that the table's `extra_claim_values` need."""
+        return {}
+
+    def skip_overlaps(self, transaction: Transaction, request: ClaimRequest, allowance: Allowance) -> list[Outcome]:
+        """Skip the rows that do not wait for a slot, and for which none is left."""
+        return []
+
+    # What outcomes and leases ask of a subclass
+
+    keeps_history_of_successes: bool
+    history_kept_for: timedelta | None
+    """How long the record of an attempt stays, unless it is deleted with its row."""
+    claimed_at: ColumnElement[Any] | None
+    """The column that says when a row was claimed, if there is one."""
+
+    def values_for(self, reason: str | None) -> dict[str, Any]:
+        """The table's further columns to set when a row's state changes. The reason is None if there is none."""
+        return {}
+
+    def among_jobs(self, jobs: Sequence[str]) -> list[ColumnElement[bool]]:
+        """The conditions for the rows of these jobs, which all have this table."""
+        return []
+
+    def load(self, session: RunSession, claims: Sequence[Claim]) -> dict[Claim, Exception]:
+        """Load these claims' rows into the session. Returns the errors of those that cannot be read."""
+        return {}
+
+    def unloaded(self, claims: Sequence[Claim]) -> list[Claim]:
+        """Give the claims any rows that have been read ahead, and return those that still need `load`."""
+        return []
+
+    def reload_expired(self, session: RunSession, claims: Sequence[Claim]) -> None:  # noqa: B027
+        """Read again the rows that a rollback has expired, which async code could not do by touching them."""
+
+    def prepare_session(self, session: RunSession) -> None:  # noqa: B027
+        """Add what this table's rows need to a new session."""
+
+    # What requests ask of a subclass
+
+    how_to_run_again: str
+    missed: ColumnElement[int]
+    """How many instants a skipped row stands for."""
+
+    @abstractmethod
+    def registered_table(self, transaction: Transaction) -> tuple[str | None, str | None]:
+        """The schema and the table that deadpool_jobs gives for this job."""
+
+    @abstractmethod
+    def occurrence_query(self) -> Query:
+        """A query for the columns that `to_occurrence` needs, the id first."""
+
+    @abstractmethod
+    def to_occurrence(self, row: Record) -> Occurrence:
+        """The public record of one of this job's rows."""
+
+    @abstractmethod
+    def newest_rows(
+        self, queues: Sequence["Queue"], state: str | None, since: datetime | None, until: datetime | None
+    ) -> list[tuple[Query, ColumnElement[Any]]]:
+        """Queries that together cover these queues' matching rows, each with the column that says how new a row is.
+
+        Each reads one stretch of one index, so that none depends on the size of the table.
+        """
+
+    def job_in(self, row: Record) -> str:
+        """The job that a row of `occurrence_query` belongs to."""
+        return self.spec.name

@@ -1,0 +1,97 @@
+"""Deletes what is past keeping, a small batch at a time. Each function says whether more is left."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING
+
+from sqlalchemy import delete, exists, select, tuple_
+
+from deadpool.grouping import grouped
+from deadpool.model.intent import CANCELLED, DONE, ENDED, SKIPPED
+from deadpool.model.policies import MOST_AT_ONCE
+from deadpool.model.validation import require_finished
+from deadpool.store.db import errors
+from deadpool.store.db.transaction import Transaction
+from deadpool.store.dialects.base import Query
+from deadpool.store.queues.outcomes import id_as_text
+from deadpool.store.queues.session import RunSession
+from deadpool.store.queues.table import QueueTable, in_state
+from deadpool.store.schema.tables import attempts, ledger, rate_buckets, workers
+from deadpool.store.workers import REMEMBERED
+
+if TYPE_CHECKING:
+    from deadpool.store.queues.intents import IntentQueue
+
+BATCH = 500
+TRY_AGAIN_AFTER = timedelta(hours=1)
+_later = ledger.alias("later")
+_HAS_A_LATER_ROW = exists().where(_later.c.job == ledger.c.job, in_state(_later.c, *ENDED), _later.c.id > ledger.c.id)
+
+
+def prune_ledger(transaction: Transaction, table: QueueTable, jobs: Sequence[str], keep: timedelta) -> bool:
+    """Delete these jobs' finished rows, with their attempts, except for each job's newest."""
+    c = ledger.c
+    old = select(c.id, c.job).where(c.job.in_(jobs), in_state(c, *ENDED), _HAS_A_LATER_ROW)
+    found = table.lock_first(transaction, old.where(c.job_finished_at < transaction.clock.now() - keep), BATCH)
+    for job, rows in grouped(found, lambda row: row.job).items():
+        ids = [row.id for row in rows]
+        transaction.execute(delete(ledger).where(c.id.in_(ids)))
+        _delete_attempts(transaction, job, ids)
+    return len(found) == BATCH
+
+
+def prune_intents(queue: "IntentQueue", keep: timedelta, undeletable_until: dict[object, datetime]) -> bool:
+    """Archive and delete finished rows, except failed ones. One that will not go is left alone for a while."""
+    database, table, c = queue.database, queue.table, queue.table.c
+    now = database.clock.now()
+    for id in [id for id, until in undeletable_until.items() if until <= now or len(undeletable_until) >= MOST_AT_ONCE]:
+        del undeletable_until[id]
+    old = select(*table.claim_columns).where(in_state(c, DONE, SKIPPED, CANCELLED), c.job_finished_at < now - keep)
+    first = old.where(table.id.not_in(list(undeletable_until))).limit(BATCH)
+    ids = database.read(lambda transaction: transaction.execute(first).scalars().all())
+    try:
+        return bool(ids) and _delete_intents(queue, old.where(table.id.in_(ids))) == BATCH
+    except Exception as error:
+        if errors.may_pass(database.dialect, error):
+            raise
+        for id in ids:
+            try:
+                _delete_intents(queue, old.where(table.id == id))
+            except Exception:
+                undeletable_until[id] = now + TRY_AGAIN_AFTER
+        raise
+
+
+def prune_bookkeeping(transaction: Transaction) -> bool:
+    now, more = transaction.clock.now(), False
+    for table, cutoff in ((workers, now - REMEMBERED), (rate_buckets, now), (attempts, now)):
+        primary_key = list(table.primary_key)
+        expired = select(*primary_key).where(table.c.expires_at < cutoff).limit(BATCH).with_for_update(skip_locked=True)
+        if found := [tuple(row) for row in transaction.execute(expired)]:
+            transaction.execute(delete(table).where(tuple_(*primary_key).in_(found)))
+        more |= len(found) == BATCH
+    return more
+
+
+def _delete_intents(queue: "IntentQueue", rows: Query) -> int:
+    spec, session = queue.spec, RunSession(queue)
+    try:
+        transaction = queue.database.on(session.connection())
+        locked = transaction.execute(rows.with_for_update(skip_locked=True)).all()
+        if claims := [queue.to_claim(row, "", transaction.clock.now()) for row in locked]:
+            queue.table.refuse_shared_ids(transaction, [each.id for each in claims])
+            queue.loader.fetch(session, claims)
+            if spec.archive:
+                require_finished(spec.archive([each.row for each in claims], session), f"{spec.name}.archive")
+            # Through the ORM, so that the application's cascades apply.
+            for each in claims:
+                session.delete(each.row)
+            _delete_attempts(transaction, spec.name, [each.id for each in claims])
+            session.commit_unguarded()
+        return len(claims)
+    finally:
+        session.discard()
+
+
+def _delete_attempts(transaction: Transaction, job: str, ids: Sequence[object]) -> None:
+    transaction.execute(delete(attempts).where(attempts.c.job == job, attempts.c.row_key.in_(map(id_as_text, ids))))

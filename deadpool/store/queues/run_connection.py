@@ -1,0 +1,74 @@
+"""The connection of a job's session, and the probe that shows whether such a connection can commit."""
+
+from contextlib import suppress
+
+from sqlalchemy import AssertionPool, Connection, Engine, QueuePool, SingletonThreadPool, StaticPool
+
+from deadpool.store.db import errors
+from deadpool.store.db.database import Database, trial_write
+from deadpool.store.db.engines import HookFailed, connecting
+
+COMMIT_REFUSED = (
+    "this session commits together with the row's completion, so it cannot be committed by hand; "
+    "use session.flush() to write now, or run.checkpoint() to commit the work so far"
+)
+
+
+class RunConnection(Connection):
+    """One of the application's connections, set up for a job's transactions and given back as it was found.
+
+    Unless `pooled`, it is a new one, made as the engine's pool makes them and closed afterwards.
+    """
+
+    def __init__(self, database: Database, engine: Engine, *, pooled: bool = True) -> None:
+        # These pools would give the same connection, and so the same transaction, to several attempts.
+        self._pooled = pooled and not isinstance(engine.pool, StaticPool | SingletonThreadPool | AssertionPool)
+        with connecting(engine):
+            raw = (engine.pool if self._pooled else engine.pool.recreate()).connect()
+        try:
+            super().__init__(engine, raw)
+            with connecting(engine):
+                if self.in_transaction():  # Begun by a listener. The session would join it, and never commit.
+                    super().commit()
+                self._undo = database.dialect.make_transactional(self)
+            self.cut = database.cutter(self)
+        except BaseException:
+            if raw.is_valid:
+                raw.invalidate()
+            raise
+
+    def commit(self) -> None:
+        raise RuntimeError(COMMIT_REFUSED)
+
+    def release(self, *, reusable: bool = True) -> None:
+        """Roll back, and return the connection to its pool or else close it. It never raises."""
+        restored = False
+        with suppress(Exception):
+            if reusable and self._pooled and not self.invalidated:
+                self.rollback()
+                self._undo()
+                restored = True
+        with suppress(Exception):
+            if not restored:
+                self.invalidate()
+            self.close()
+
+
+def has_idle_connection(engine: Engine) -> bool:
+    return isinstance(engine.pool, QueuePool) and engine.pool.checkedin() > 0
+
+
+def probe(database: Database, engine: Engine, *, pooled: bool) -> Exception | None:
+    """Commit a trial write as an attempt would. Returns the error, if an outage or a lock prevents that."""
+    connection, failure = None, None
+    try:
+        connection = RunConnection(database, engine, pooled=pooled)
+        with database.watched(connection.cut), connection.begin():
+            trial_write(database.on(connection))
+    except Exception as error:
+        # Any other error may come from a listener that works only inside a job, and must not hold the worker up.
+        if errors.may_pass(database.dialect, error) and not isinstance(error, HookFailed):
+            failure = error
+    if connection:
+        connection.release(reusable=failure is None)  # After a failover, it may lead to what is now a replica.
+    return failure

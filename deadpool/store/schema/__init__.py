@@ -1,0 +1,1 @@
+"""Deadpool's own tables, and checks on the application's."""

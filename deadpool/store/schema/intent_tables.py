@@ -1,0 +1,63 @@
+"""Checks that the application's tables have what intents need. Changing them is for its own migrations."""
+
+from collections.abc import Iterable
+
+from sqlalchemy import inspect, select
+from sqlalchemy.engine import Inspector
+
+from deadpool.model.errors import SetupError
+from deadpool.model.intent import job_columns, job_indexes
+from deadpool.store.db.transaction import Transaction
+from deadpool.store.queues.intents import IntentQueue
+
+BYPASS = "give the worker's role BYPASSRLS, or a policy of its own with USING (true)"
+
+
+def check(transaction: Transaction, queue: IntentQueue) -> list[str]:
+    """Raise if the table lacks our columns, return warnings, and tell the queue whether its ids are unique."""
+    inspector, table = inspect(transaction.connection), queue.table
+    schema, id = transaction.connection.schema_for_object(table.table), table.id.name
+    _check_columns(inspector, queue, schema)
+    primary = inspector.get_pk_constraint(table.name, schema)["constrained_columns"]
+    queue.ids_are_unique = primary == [id]
+    present = [tuple(primary), *(tuple(each["column_names"]) for each in inspector.get_indexes(table.name, schema))]
+    warnings = [
+        f"has no index on ({', '.join(index.columns)}), so claims will slow down as it grows; "
+        "add it with `alembic revision --autogenerate`"
+        for index in job_indexes(table.name, None if queue.tenant_column is None else queue.tenant_column.name)
+        if index.columns not in present
+    ]
+    if not any(columns[:1] == (id,) for columns in present):
+        warnings.append(f"has no index that starts with {id}, so every write will slow down as it grows; add one")
+    may_hide, _ = transaction.dialect.row_security(transaction.connection, table.table)
+    if may_hide:
+        warnings.append(f"has row-level security, and rows that it hides from the worker will never run; {BYPASS}")
+    return [f"{queue.spec.name}: table {table.table.fullname} {warning}" for warning in warnings]
+
+
+def wholly_hidden(transaction: Transaction, queues: Iterable[IntentQueue]) -> list[str]:
+    problems = []
+    for queue in queues:
+        table = queue.table.table
+        may_hide, has_rows = transaction.dialect.row_security(transaction.connection, table)
+        if may_hide and has_rows and not transaction.execute(select(table.c.job_state).limit(1)).first():
+            hidden = f"row-level security hides every row of {table.fullname} from the worker"
+            problems.append(f"{queue.spec.name}: {hidden}; {BYPASS}")
+    return problems
+
+
+def _check_columns(inspector: Inspector, queue: IntentQueue, schema: str | None) -> None:
+    job, name = queue.spec.name, queue.table.name
+    if not inspector.has_table(name, schema):
+        raise SetupError(f"{job} works on the table {name}, which does not exist; run your migrations or create_all()")
+    defaults = {column["name"]: column["default"] for column in inspector.get_columns(name, schema)}
+    if missing := [column.name for column in job_columns() if column.name not in defaults]:
+        raise SetupError(
+            f"{job} works on the table {name}, which lacks {', '.join(missing)}; add them in an Alembic "
+            f'migration with deadpool.alembic.adopt(op, "{name}", existing="done")'
+        )
+    if queue.table.dialect.is_foreign_default(default := defaults["job_due_at"] or ""):
+        raise SetupError(
+            f"the default of {name}.job_due_at is {default}, which is another database's SQL; "
+            "in its migration, write server_default=deadpool.alembic.database_now()"
+        )

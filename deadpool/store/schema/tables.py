@@ -1,0 +1,115 @@
+"""Deadpool's own tables. A change here needs a new FORMAT and an upgrade in migrations.py."""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, MetaData, String, Table, false, text
+
+from deadpool.model.column_types import any_text, exact_text, instant
+from deadpool.model.intent import JobIndex, job_columns
+from deadpool.model.policies import LONGEST_NAME
+
+FORMAT = 1
+metadata = MetaData()
+_NAME = exact_text(LONGEST_NAME)
+_SERIAL = BigInteger().with_variant(Integer, "sqlite")
+
+
+def _table(name: str, *parts: Any, **options: Any) -> Table:
+    return Table(f"deadpool_{name}", metadata, *parts, mysql_charset="utf8mb4", mariadb_charset="utf8mb4", **options)
+
+
+formats = _table("format", Column("version", Integer, primary_key=True, autoincrement=False))
+
+jobs = _table(
+    "jobs",
+    Column("name", _NAME, primary_key=True),
+    Column("version", BigInteger, nullable=False, server_default=text("0")),
+    Column("paused", Boolean, nullable=False, server_default=false()),
+    # While the job is paused, this is when the pause began.
+    Column("resumed_at", instant()),
+    # The plan: every instant up to planned_to is in the ledger, and next_at is the one after it.
+    Column("schedule", any_text()),
+    Column("first_seen_at", instant()),
+    Column("planned_to", instant()),
+    Column("next_at", instant()),
+    Column("backfilled_to", instant()),
+    # What lets a worker count this job against a shared limit without knowing its class.
+    Column("limit_key", _NAME),
+    Column("table_schema", exact_text(128)),
+    Column("table_name", exact_text(128)),
+    Column("batched", Boolean, nullable=False, server_default=false()),
+    # Intent rows cannot tell this once they have recurred or been deleted.
+    Column("last_success_at", instant()),
+)
+
+ledger = _table(
+    "occurrences",
+    Column("id", _SERIAL, primary_key=True),
+    Column("job", _NAME, nullable=False),
+    Column("origin", String(16), nullable=False),  # The trigger.
+    Column("reason", String(16)),
+    Column("payload", any_text()),
+    Column("checkpoint", any_text()),
+    Column("missed", BigInteger, nullable=False, server_default=text("0")),
+    Column("missed_until", instant()),
+    # `skip_on_overlap`: true while the row is pending, new, and to be skipped if it finds no slot.
+    Column("impatient", Boolean, nullable=False, server_default=false()),
+    Column("first_started_at", instant()),
+    Column("started_at", instant()),
+    *job_columns(),
+    Index("ix_deadpool_occurrences_state", "job", "job_state", "id"),
+    Index("ix_deadpool_occurrences_instant", "job", "job_scheduled_for"),
+    # Ids are part of idempotency keys, so a deleted row's id must never come back.
+    sqlite_autoincrement=True,
+)
+for _index in (
+    JobIndex("ix_deadpool_occurrences_due", ("job_state", "job", "job_due_at"), "job_state = 'pending'"),
+    JobIndex("ix_deadpool_occurrences_held", ("job_state", "job_finished_at"), "job_state IN ('running', 'cancelled')"),
+    JobIndex("ix_deadpool_occurrences_ended", ("job", "job_state", "job_finished_at"), "job_finished_at IS NOT NULL"),
+    JobIndex("ix_deadpool_occurrences_impatient", ("impatient",), "impatient"),
+):
+    _index.add_to(ledger)
+
+attempts = _table(
+    "attempts",
+    Column("id", _SERIAL, primary_key=True),
+    Column("job", _NAME, nullable=False),
+    Column("row_key", exact_text(255), nullable=False),
+    Column("attempt", Integer, nullable=False),
+    Column("state", String(16), nullable=False),
+    Column("reason", String(16)),
+    Column("worker", String(100)),
+    Column("started_at", instant()),
+    Column("finished_at", instant(), nullable=False),
+    Column("error", any_text()),
+    Column("trace_id", String(32)),
+    # Set for intents. A ledger row's attempts are deleted with it.
+    Column("expires_at", instant()),
+    Index("ix_deadpool_attempts_row", "job", "row_key"),
+    Index("ix_deadpool_attempts_expiry", "expires_at", postgresql_where=text("expires_at IS NOT NULL")),
+)
+
+# Rows that exist to be locked: one for each limited job, and one for each shared key.
+limits = _table("limits", Column("name", exact_text(LONGEST_NAME + 4), primary_key=True))
+
+# Counts of claims under a rate. `tenant` holds the rate key.
+rate_buckets = _table(
+    "claims",
+    Column("job", _NAME, primary_key=True),
+    Column("tenant", exact_text(64), primary_key=True),
+    Column("bucket", BigInteger, primary_key=True, autoincrement=False),
+    Column("claimed", Integer, nullable=False),
+    Column("claimed_at", instant(), nullable=False),
+    Column("expires_at", instant(), nullable=False),
+)
+
+workers = _table(
+    "workers",
+    Column("id", exact_text(100), primary_key=True),
+    Column("jobs", any_text(), nullable=False),
+    Column("problems", any_text(), nullable=False),
+    Column("started_at", instant(), nullable=False),
+    Column("expires_at", instant(), nullable=False),
+)
+
+TABLE_NAMES = frozenset(metadata.tables)

@@ -1,0 +1,168 @@
+"""The store's front door: it checks the tables, and hands out each job's queue and the other parts."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from datetime import datetime
+
+from sqlalchemy import URL, Engine
+from sqlalchemy.ext.asyncio import AsyncEngine
+from sqlalchemy.orm import Session
+
+from deadpool.model.spec import Spec
+from deadpool.store.admin.admin import Admin
+from deadpool.store.db import preflight
+from deadpool.store.db.clock import Clock
+from deadpool.store.db.database import OWNER, Database
+from deadpool.store.db.recipes import EngineRecipe
+from deadpool.store.db.transaction import Transaction
+from deadpool.store.plans import Plans
+from deadpool.store.poll import Poller
+from deadpool.store.queues import retention, run_connection
+from deadpool.store.queues.intents import IntentQueue
+from deadpool.store.queues.ledger import LedgerQueue
+from deadpool.store.queues.queue import Queue
+from deadpool.store.schema.migrations import Schema
+from deadpool.store.wakeups import Wakeups
+from deadpool.store.workers import Workers
+
+
+class Store:
+    """One pool's database. Building it touches nothing; `open` sees to the tables.
+
+    Its operations raise `Busy` when they have lost to a lock, and `Unavailable` in an outage.
+    """
+
+    def __init__(
+        self,
+        database: str | URL | Engine,
+        *,
+        patience: float,
+        threads: int = 1,
+        async_engine: AsyncEngine | None = None,
+        migrate: bool = True,
+        owns_engine: bool = False,
+    ) -> None:
+        self._database = Database(database, patience, threads, async_engine, owns_engine)
+        self._queues: dict[Spec, Queue] = {}
+        self.schema = Schema(self._database, migrate=migrate)
+        self.plans, self.workers, self.wakeups = Plans(self._database), Workers(self._database), Wakeups(self._database)
+        self.admin = Admin(self._database, self.schema, self.workers, self.wakeups)
+
+    def __str__(self) -> str:
+        return str(self._database)
+
+    @property
+    def clock(self) -> Clock:
+        return self._database.clock
+
+    @property
+    def patience(self) -> float:
+        """The seconds that one of our own transactions may take before its connection is taken to have hung."""
+        return self._database.patience
+
+    @property
+    def engine(self) -> Engine:
+        """The application's engine."""
+        return self._database.application
+
+    @property
+    def async_engine(self) -> AsyncEngine | None:
+        return self._database.async_engine
+
+    def queue(self, spec: Spec) -> Queue:
+        """The job's rows. This is the one place that asks whether they are in the ledger or in an intent table."""
+        if spec not in self._queues:
+            self._queues.setdefault(spec, (IntentQueue if spec.model else LedgerQueue)(self._database, spec))
+        return self._queues[spec]
+
+    def open(self, specs: Iterable[Spec] = ()) -> list[Queue]:
+        """These jobs' queues, with our tables current and the jobs' own tables checked."""
+        queues = [self.queue(spec) for spec in specs]
+        self.schema.open(queues)
+        return queues
+
+    def poller(self, queues: Collection[Queue]) -> Poller:
+        return Poller(self._database, queues)
+
+    def prune_bookkeeping(self) -> bool:
+        """Delete one batch of expired workers, rate buckets and intents' errors. Returns whether more is left."""
+        return self._database.write(retention.prune_bookkeeping)
+
+    def close(self) -> None:
+        """Close idle connections. The next use opens new ones."""
+        self._database.close()
+
+    # Starting a worker
+
+    def driver_warnings(self) -> list[str]:
+        return self._database.driver_warnings()
+
+    def server_warnings(self) -> list[str]:
+        return self._database.read(lambda transaction: transaction.dialect.server_warnings(transaction.connection))
+
+    def check_engines(self, specs: Collection[Spec]) -> list[str]:
+        """Raise if the Engines cannot serve these jobs, and return warnings."""
+        # The application may have added listeners since these connections were opened.
+        self._database.coordination.dispose()
+        return preflight.check_engines(self._database, specs)
+
+    def address(self) -> "Address":
+        database = self._database
+        engine = EngineRecipe(database.url) if database.owns_engine else EngineRecipe.of(database.application)
+        engines = [(engine, database.locations.get(database.application))]
+        if database.async_engine:
+            inner = database.async_engine.sync_engine
+            engines.append((EngineRecipe.of(inner), database.locations.get(inner)))
+        return Address(engines, database.patience)
+
+    # Outages
+
+    @property
+    def outage_at(self) -> float:
+        """When, on the monotonic clock, this process last found the database unavailable."""
+        return self._database.outage_at
+
+    def note_outage(self) -> None:
+        self._database.note_outage()
+
+    def probe(self, *, awaited: bool, wait_for_pool: bool) -> Exception | None:
+        """Commit a trial write as an attempt would, through the async engine if `awaited`. Returns why it could not.
+
+        Unless `wait_for_pool`, it opens a connection of its own when the engine's pool has none idle.
+        """
+        engine = (self._database.async_sessions if awaited else None) or self._database.sessions
+        pooled = wait_for_pool or run_connection.has_idle_connection(engine)
+        return run_connection.probe(self._database, engine, pooled=pooled)
+
+    def cut_hung_connections(self) -> None:
+        """Cut the connections that have hung, so that their threads raise and reconnect. It never blocks."""
+        self._database.cut_hung_connections()
+
+    # Simulations
+
+    def use_clock(self, clock: Clock, patience: float) -> None:
+        self._database.clock, self._database.patience = clock, patience
+
+    def engines(self) -> list[Engine]:
+        return [self._database.application, self._database.coordination]
+
+    def session(self) -> Session:
+        """A session on the application's engine, in which any pool's `submit` uses this store's clock."""
+        return Session(self.engine, info={OWNER: self._database})
+
+    def database_time(self) -> datetime:
+        return self._database.read(Transaction.database_time)
+
+
+@dataclass(frozen=True)
+class Address:
+    """What a child process needs to open the same database in the same way."""
+
+    engines: list[tuple[EngineRecipe, preflight.Location | None]]
+    """The engine, and the async engine if there is one."""
+    patience: float
+
+    def open(self) -> Store:
+        engine, *others = (preflight.build_in_child(recipe, location) for recipe, location in self.engines)
+        async_engine = AsyncEngine(others[0]) if others else None
+        return Store(engine, patience=self.patience, async_engine=async_engine, owns_engine=True)

@@ -1,0 +1,113 @@
+"""Waking workers when work is committed. Nothing depends on it: whatever a wake-up misses, the next poll finds."""
+
+import logging
+import os
+import threading
+import time
+import weakref
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from sqlalchemy import Connection, event
+from sqlalchemy.orm import Mapper, Session, object_session
+
+from deadpool.model.intent import Intent
+from deadpool.store.db.database import Database
+from deadpool.store.dialects import DIALECTS
+
+WAKEUP_GAP = 0.02
+"""The least time between two notifications on one topic. A worker that is woken polls after longer than this."""
+
+log = logging.getLogger("deadpool")
+_last_sent: dict[int, float] = {}
+
+
+class Subscriber(Protocol):
+    """A worker's side of wake-ups. Any thread may call it."""
+
+    def wake_up(self, topic: int) -> None: ...
+    def poll_soon(self) -> None: ...
+
+
+_SUBSCRIBERS: weakref.WeakSet[Subscriber] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_SUBSCRIBERS.clear)  # The parent's threads may have held their locks.
+
+
+def topic_of(name: str) -> int:
+    """The topic for a ledger job's or an intent table's name. Workers of every release must agree on it."""
+    return zlib.crc32(name.encode())
+
+
+class Wakeups:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def subscribe(self, subscriber: Subscriber) -> None:
+        """Hear of what this process commits."""
+        _SUBSCRIBERS.add(subscriber)
+
+    def unsubscribe(self, subscriber: Subscriber) -> None:
+        _SUBSCRIBERS.discard(subscriber)
+
+    def listen(self, subscriber: Subscriber, stopped: threading.Event) -> None:
+        """Pass on other processes' wake-ups, where the database has any, until `stopped` or the connection breaks."""
+        database = self._database
+        for topic in database.dialect.listen(self._listening_connection, database.application.driver, stopped):
+            if topic is None:
+                subscriber.poll_soon()  # To find what was committed while we were not listening.
+            else:
+                subscriber.wake_up(topic)
+
+    def send(self, topic: int) -> None:
+        """Say that something on this topic has just been committed."""
+        try:
+            self._database.read(lambda transaction: _send(topic, transaction.connection))
+        except Exception:
+            log.debug("could not wake workers", exc_info=True)
+
+    @contextmanager
+    def _listening_connection(self) -> Iterator[Connection]:
+        with self._database.coordination.connect() as connection:
+            try:
+                yield connection
+            except Exception:
+                self._database.note_outage()
+                raise
+            finally:
+                connection.invalidate()  # Or it would go on listening in the pool.
+
+
+def send_after_commit(session: Session, connection: Connection, topic: int) -> None:
+    session.info.setdefault("deadpool.wakeups", {})[topic] = connection
+
+
+def _send(topic: int, connection: Connection) -> None:
+    for subscriber in list(_SUBSCRIBERS):
+        subscriber.wake_up(topic)
+    dialect = DIALECTS.get(connection.dialect.name)
+    if dialect is None or time.monotonic() - _last_sent.get(topic, -WAKEUP_GAP) < WAKEUP_GAP:
+        return
+    _last_sent[topic] = time.monotonic()
+    # After the application's transaction, never in it: NOTIFY takes a lock that would queue all their commits.
+    try:
+        dialect.notify(connection, topic)
+    except Exception:
+        connection.invalidate()
+        log.debug("could not wake workers", exc_info=True)
+
+
+@event.listens_for(Intent, "after_insert", propagate=True)
+def _note_insert(mapper: Mapper[Any], connection: Connection, row: Intent) -> None:
+    if session := object_session(row):
+        send_after_commit(session, connection, topic_of(mapper.local_table.description))
+
+
+@event.listens_for(Session, "after_commit")
+def _send_for_commit(session: Session) -> None:
+    if not session.in_nested_transaction():
+        for topic, connection in session.info.pop("deadpool.wakeups", {}).items():
+            if not connection.closed and not connection.invalidated and not connection.in_transaction():
+                _send(topic, connection)

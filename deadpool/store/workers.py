@@ -1,0 +1,98 @@
+"""Which jobs exist, and which workers are alive to run them."""
+
+import json
+from collections.abc import Collection, Mapping
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sqlalchemy import delete, or_, select, update
+
+from deadpool.store.db.database import Database
+from deadpool.store.db.transaction import Transaction
+from deadpool.store.schema.tables import jobs, limits, workers
+
+if TYPE_CHECKING:
+    from deadpool.store.queues.queue import Queue
+
+REMEMBERED = timedelta(minutes=10)
+"""How long the row of a worker that has fallen silent is kept."""
+
+
+class WorkerRecord(NamedTuple):
+    """A worker, as others see it."""
+
+    id: str
+    started_at: datetime
+    jobs: list[str]
+    problems: list[str]
+
+
+class Workers:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def register(self, queues: Collection["Queue"]) -> datetime:
+        """Give each job its row and its limits' rows, and return the time."""
+
+        def write(transaction: Transaction) -> datetime:
+            upsert = transaction.dialect.upsert
+            # Workers that start together write in the same order, and so cannot deadlock.
+            if rows := [_job_row(transaction, queue) for queue in sorted(queues, key=lambda queue: queue.spec.name)]:
+                transaction.execute(upsert(jobs, replace=("limit_key", "table_schema", "table_name", "batched")), rows)
+            if names := sorted({name for queue in queues for name in queue.spec.limit_keys}):
+                transaction.execute(upsert(limits), [{"name": name} for name in names])
+            return transaction.read_clock()
+
+        return self._database.write(write)
+
+    def heartbeat(self, worker: WorkerRecord, life: timedelta, successes: Mapping[str, datetime]) -> None:
+        """Show that a worker is alive, and note when its intent jobs last succeeded."""
+        row = worker._asdict() | {"jobs": json.dumps(worker.jobs), "problems": json.dumps(worker.problems)}
+
+        def write(transaction: Transaction) -> None:
+            upsert = transaction.dialect.upsert(workers, replace=("problems", "expires_at"))
+            transaction.execute(upsert, row | {"expires_at": transaction.clock.now() + life})
+            _note_successes(transaction, successes)
+
+        self._database.write(write)
+
+    def leave(self, worker_id: str, successes: Mapping[str, datetime]) -> None:
+        def write(transaction: Transaction) -> None:
+            transaction.execute(delete(workers).where(workers.c.id == worker_id))
+            _note_successes(transaction, successes)
+
+        self._database.write(write)
+
+    def alive(self) -> list[WorkerRecord]:
+        def read(transaction: Transaction) -> list[WorkerRecord]:
+            rows = transaction.execute(select(workers).where(workers.c.expires_at > transaction.read_clock()))
+            return [
+                WorkerRecord(row.id, row.started_at, json.loads(row.jobs), json.loads(row.problems)) for row in rows
+            ]
+
+        return self._database.read(read)
+
+
+def jobs_served_lately(transaction: Transaction) -> set[str]:
+    """The jobs of the workers that are alive, or that may only have been held up."""
+    lately = workers.c.expires_at > transaction.clock.now() - REMEMBERED
+    return {job for (names,) in transaction.execute(select(workers.c.jobs).where(lately)) for job in json.loads(names)}
+
+
+def _note_successes(transaction: Transaction, successes: Mapping[str, datetime]) -> None:
+    last = jobs.c.last_success_at
+    for job, at in sorted(successes.items()):
+        earlier = or_(last.is_(None), last < at)
+        transaction.execute(update(jobs).where(jobs.c.name == job, earlier).values(last_success_at=at))
+
+
+def _job_row(transaction: Transaction, queue: "Queue") -> dict[str, Any]:
+    schema, name = queue.registered_table(transaction)
+    spec = queue.spec
+    return {
+        "name": spec.name,
+        "limit_key": spec.shared_key,
+        "table_schema": schema,
+        "table_name": name,
+        "batched": spec.batched,
+    }

@@ -1,0 +1,54 @@
+"""The dashboard, put together."""
+
+import os
+from collections.abc import Collection
+
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
+
+from deadpool.frontend.formatting import EXPLAINED
+from deadpool.model.errors import Refused
+from deadpool.pool import Deadpool
+from deadpool.web.auth import Guard
+from deadpool.web.pages import Pages
+
+
+def dashboard(
+    pool: Deadpool, *, token: str | None = None, hosts: Collection[str] = (), read_only: bool = False
+) -> ASGIApp:
+    """The dashboard, as an ASGI application that can be mounted at any path. It runs no jobs.
+
+    By default it answers only local clients that ask for a loopback name. With a `token` (by default the variable
+    DEADPOOL_DASHBOARD_TOKEN) it answers anyone who gives that as the password. With `hosts` it answers only under
+    those names; if there is no token as well, your application must do the authentication. `read_only` refuses
+    every change.
+    """
+    token = token or os.environ.get("DEADPOOL_DASHBOARD_TOKEN")
+    hosts = [hosts] if isinstance(hosts, str) else hosts
+    if unclear := [host for host in hosts if "*" in host or "/" in host]:
+        raise Refused(f"hosts holds {unclear[0]!r}; give each name in full and alone, such as admin.example.com")
+    pages = Pages(pool, read_only)
+    return Starlette(
+        routes=_routes(pages),
+        middleware=[Middleware(Guard, token, hosts, read_only)],
+        exception_handlers=dict.fromkeys(EXPLAINED, pages.problem),
+    )
+
+
+def _routes(pages: Pages) -> list[Route | Mount]:
+    # Names and ids travel in the query: in a path, proxies and browsers would reinterpret "/" and "..".
+    return [
+        Route("/", pages.overview),
+        Route("/job", pages.job),
+        Route("/row", pages.row),
+        Route("/trigger", pages.trigger, methods=["POST"]),
+        Route("/retry", pages.retry, methods=["POST"]),
+        Route("/retry-failed", pages.retry_failed, methods=["POST"]),
+        Route("/cancel", pages.cancel, methods=["POST"]),
+        Route("/pause", pages.pause, methods=["POST"]),
+        Route("/resume", pages.resume, methods=["POST"]),
+        Mount("/static", StaticFiles(packages=[("deadpool.web", "static")])),
+    ]
