@@ -52,8 +52,11 @@ def test_work_cancelled_by_a_stop_goes_back_unless_it_may_only_start_once(make_p
     assert (job.errors, effects(engine)) == ([(JobCancelled, True)], [])
 
 
+@pytest.fixture
 def worker_threads():
-    return [thread.name for thread in threading.enumerate() if thread.name.startswith("deadpool")]
+    """Lists the workers' threads, except those of attempts that earlier tests abandoned."""
+    earlier = threading.enumerate()
+    return lambda: [each for each in threading.enumerate() if each.name.startswith("deadpool") and each not in earlier]
 
 
 class Gate:
@@ -76,7 +79,7 @@ def held_up(request, make_pool, make_engine, engine):
     return make_pool(Scripted(), database=theirs, ready=gate if request.param == "in ready()" else None), gate
 
 
-def test_of_two_starts_at_once_one_is_refused_and_a_stop_ends_the_other(held_up):
+def test_of_two_starts_at_once_one_is_refused_and_a_stop_ends_the_other(held_up, worker_threads):
     pool, gate = held_up
     with ThreadPoolExecutor(2) as callers:
         first = callers.submit(pool.start)
@@ -90,7 +93,7 @@ def test_of_two_starts_at_once_one_is_refused_and_a_stop_ends_the_other(held_up)
     until(lambda: not worker_threads())
 
 
-def test_a_stop_during_start_up_is_not_lost(held_up):
+def test_a_stop_during_start_up_is_not_lost(held_up, worker_threads):
     pool, gate = held_up
     with ThreadPoolExecutor(1) as caller:
         starting = caller.submit(pool.start)
