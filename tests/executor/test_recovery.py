@@ -67,6 +67,7 @@ def test_a_job_that_locks_its_row_for_several_leases_costs_neither_itself_nor_it
     processes.open_gate()
     until(lambda: states(engine, Task) == {"done": 5})
     assert {row.job_attempts for row in rows(engine, Task)} == {1} and rows(engine, Task)[0].note == "locked"
+    assert len(processes.journal("start")) == 5
 
 
 def test_a_worker_whose_clock_is_fast_takes_no_live_lease_and_fires_nothing_early(processes, engine, make_pool):

@@ -99,6 +99,7 @@ def test_a_cancelled_job_cannot_commit_and_keeps_its_slot_until_it_exits(make_po
         job.wait_for_start()
         pool.cancel(job, first)
         assert reaches(pool, job, pool.trigger(job), "skipped").reason == "overlap"
+        assert pool.get(job, second).attempt == 0
         with pytest.raises(ValueError, match="still running"):
             pool.retry(job, first)
         job.release.set()
