@@ -88,6 +88,17 @@ def test_a_completion_whose_reply_is_lost_counts_once(make_pool, engine, proxy, 
     assert proxy.sprung.is_set() and (job.calls, [event.state for event in heard]) == ({1: 1}, ["done"])
 
 
+def test_a_completion_whose_commit_is_lost_is_written_again(make_pool, engine, proxy):
+    class Unlucky(Work):
+        def perform(self, task, run):
+            super().perform(task, run)
+            proxy.break_at(lambda step: step[0].startswith("UPDATE tasks") and step[1] == "COMMIT", lose_reply=False)
+
+    add(engine, Task)
+    make_pool(job := Unlucky(), database=proxy.url).drain()
+    assert proxy.sprung.is_set() and (job.calls, states(engine, Task)) == ({1: 1}, {"done": 1})
+
+
 def test_on_a_link_that_hangs_the_job_is_stopped_in_time_and_the_worker_reconnects(make_pool, engine, proxy):
     class Patient(Job):
         def perform(self, run):
