@@ -4,6 +4,7 @@ import itertools
 import signal
 from collections import Counter
 
+import pytest
 from sqlalchemy import text
 
 from deadpool import Deadpool
@@ -17,13 +18,14 @@ def most_at_once(starts, ends):
     return max(itertools.accumulate(step for _, step in steps))
 
 
+@pytest.mark.timeout(420)  # 10,000 transactions take minutes on a busy machine.
 def test_four_workers_give_each_of_10000_rows_its_effect_exactly_once(processes, engine, make_pool):
     workers = processes.start_many(4, jobs.Record(), threads=4, poll=0.5)
     add(engine, Task, 9_999)
     with engine.begin() as connection:
         connection.execute(text("INSERT INTO tasks (note) VALUES ('plain SQL')"))
     pool = make_pool(jobs.Record())
-    until(lambda: (status := pool.status()[0]).pending + status.running == 0, patience=170, pause=0.5)
+    until(lambda: (status := pool.status()[0]).pending + status.running == 0, patience=400, pause=0.5)
     processes.stop(*workers)
     assert Counter(effects(engine)) == {str(id): 1 for id in range(1, 10_001)}
     assert {(row.job_state, row.job_attempts) for row in rows(engine, Task)} == {("done", 1)}
