@@ -430,3 +430,19 @@ def test_a_job_gets_its_row_as_it_was_at_most_50_ms_before(simulate, engine):
     finally:
         event.remove(Task, "load", note_read)
     assert len(ages) == 300 and seconds(0) < max(ages) <= seconds(0.05)
+
+
+def test_when_reads_are_slow_the_attempts_that_wait_share_one(make_pool, engine):
+    def slow_down(task, context):
+        if context not in reads:
+            reads.add(context)
+            time.sleep(0.06)  # Longer than a row stays fresh, as on an overloaded server.
+
+    reads, pool = set(), make_pool(Each(lambda task, run: None), threads=50)
+    add(engine, Task, 300)
+    event.listen(Task, "load", slow_down)
+    try:
+        pool.drain()
+    finally:
+        event.remove(Task, "load", slow_down)
+    assert states(engine, Task) == {"done": 300} and len(reads) < 100

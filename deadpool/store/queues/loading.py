@@ -46,6 +46,8 @@ USE_WITHIN = 0.036
 """A prefetch is sized so that its last row should be used this long after it was read."""
 MOST_ROWS, WIDEST_ROW = 500, 32 * 1024
 """These keep a prefetch within 16 MB. A row of more bytes is read by its own attempt."""
+LONGEST_WAIT = 1.0
+"""How long an attempt waits for another's read, which may hang, before it reads its own row."""
 
 
 @dataclass(slots=True)
@@ -57,6 +59,9 @@ class Prefetch:
     """How many rows it was meant to have. It has fewer if fewer were claimed."""
     rows: dict[Claim, Any] = field(default_factory=dict)
     """Those that have not been used."""
+    awaited: dict[Claim, Any] = field(default_factory=dict)
+    """Those whose attempts had started before the read, and are waiting for it."""
+    awaited_read_at: float = -math.inf
     used: int = 1
     last_used_at: float | None = None
 
@@ -72,8 +77,8 @@ class Prefetch:
 class Loader:
     """Loads one job's rows. While attempts start in quick succession, it prefetches the rows of the next ones.
 
-    Every thread that runs the job uses it. The lock lets one of them prefetch at a time; all else is one operation
-    on a dict, which is atomic.
+    Every thread that runs the job uses it. The lock lets one of them read at a time, for all those that are waiting:
+    if each read its own row when reads are slow, they would grow slower still. All else is one atomic operation.
     """
 
     def __init__(self, database: Database, table: QueueTable, mapper: Mapper[Any]) -> None:
@@ -83,6 +88,8 @@ class Loader:
         self._narrow_by_ids = self._by_ids.where(*self._is_narrow)
         self._table, self._id_key = table, mapper.get_property_by_column(table.id).key
         self._expected: dict[Claim, None] = {}
+        self._waiting: dict[Claim, None] = {}
+        """The claims whose attempts have started, and want the lock."""
         self._latest = Prefetch(-math.inf, 1)
 
     def loads_eagerly(self) -> bool:
@@ -93,8 +100,8 @@ class Loader:
         self._expected.update(dict.fromkeys(claims))
 
     def forget(self, claim: Claim) -> None:
-        self._expected.pop(claim, None)
-        self._latest.rows.pop(claim, None)
+        for each in (self._expected, self._waiting, self._latest.rows, self._latest.awaited):
+            each.pop(claim, None)
 
     def can_load_with_claim(self, is_batch: bool) -> bool:
         """Whether an UPDATE can return whole objects, and those that must wait cannot take much memory."""
@@ -157,28 +164,41 @@ class Loader:
             claim.row, claim.read_at = row, now
 
     def _load_with_next(self, claim: Claim) -> None:
-        # Rows from a prefetch that takes longer than this would be too old to share.
-        if self._lock.acquire(timeout=FRESH_FOR):
+        self._waiting[claim] = None
+        if self._lock.acquire(timeout=LONGEST_WAIT):
             try:
-                if not self.use_prefetched([claim]):
+                if not (self._use_awaited(claim) or self.use_prefetched([claim])):
                     self._prefetch(claim)
             finally:
                 self._lock.release()
         self.forget(claim)
 
+    def _use_awaited(self, claim: Claim) -> bool:
+        prefetch = self._latest
+        if claim not in prefetch.awaited or self._database.clock.monotonic() - prefetch.awaited_read_at > FRESH_FOR:
+            return False
+        claim.row, claim.read_at = prefetch.awaited[claim], prefetch.awaited_read_at
+        return True
+
     def _prefetch(self, claim: Claim) -> None:
-        now = self._database.clock.monotonic()
-        self._latest = prefetch = Prefetch(now, self._latest.next_size(now))
-        claims = [claim, *(each for each in list(self._expected)[: prefetch.size] if each is not claim)]
+        """Read the rows of this attempt, of those that are waiting, and of the next to start."""
+        clock, waiting = self._database.clock, dict.fromkeys([claim, *self._waiting.copy()])
+        began = clock.monotonic()
+        self._latest = prefetch = Prefetch(began, self._latest.next_size(began))
+        ahead = [each for each in list(self._expected)[: prefetch.size + len(waiting)] if each not in waiting]
+        claims = [*waiting, *ahead[: max(prefetch.size - 1, 0)]][:MOST_ROWS]
 
         def read(transaction: Transaction) -> dict[Claim, Any]:
             with Session(transaction.connection) as session:
                 return self._rows_of(self._narrow_by_ids, session, claims)
 
-        if prefetch.size > 1:
+        if prefetch.size > 1 or len(waiting) > 1:
             with suppress(Exception):  # Each attempt's own load then shows which row is at fault.
-                rows = self._database.read(read)
-                claim.row, claim.read_at, prefetch.rows = rows.pop(claim), now, rows
+                rows, ended = self._database.read(read), clock.monotonic()
+                claim.row, claim.read_at = rows.pop(claim), began
+                # After a read that took longer than rows stay fresh, another would serve those who wait no better.
+                prefetch.awaited_read_at = ended if ended - began > FRESH_FOR else began
+                prefetch.awaited, prefetch.rows = {each: rows.pop(each) for each in waiting if each in rows}, rows
 
     def _load_alone(self, claims: Sequence[Claim], hold: Hold) -> dict[Claim, Exception]:
         def read(transaction: Transaction) -> None:
