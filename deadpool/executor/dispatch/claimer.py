@@ -166,7 +166,7 @@ class Claimer:
 
     def _claim_for_group(self, portions: Portions, only_scheduled: bool) -> dict[JobState, Fared]:
         first = next(iter(portions))
-        if any(job.upkeep.run() for job in portions if job.upkeep.is_needed):
+        if any(job.upkeep.run(claim_follows=portions[job] > 0) for job in portions if job.upkeep.is_needed):
             return dict.fromkeys(portions, Fared(False, True, False, None, True, needs_upkeep=True))
         if not first.queue.streams:
             return self._claim_portions(portions, only_scheduled)

@@ -25,14 +25,16 @@ class Upkeep:
     def is_needed(self) -> bool:
         return bool(self.has_had_reruns or self._queue.streams or self._queue.spec.expires_after)
 
-    def run(self) -> bool:
+    def run(self, *, claim_follows: bool) -> bool:
         """Returns whether more rows may have expired, which a claim would take in place of those that can run."""
         queue, has_more = self._queue, False
         if self.has_had_reruns and isinstance(queue, IntentQueue):
             queue.apply_reruns()
         if queue.streams:
             self._sweep()
-            queue.streams.unpark_ended()
+            # Expiry, and the search for tenants with due rows, come before the claim and must see what is unparked.
+            is_needed_sooner = queue.spec.expires_after or queue.tenant_column is not None
+            queue.streams.unpark_ended(claim_follows=claim_follows and not is_needed_sooner)
         if queue.spec.expires_after:
             expired, has_more = queue.expire()
             if expired:

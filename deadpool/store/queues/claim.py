@@ -7,7 +7,7 @@ with SKIP LOCKED is not needed for that. It keeps workers from choosing the same
 import itertools
 from collections.abc import Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from deadpool.model.claim import Claim
 from deadpool.rules import allocation
@@ -27,19 +27,25 @@ class RaceLost(Exception):
 
 
 def claim(queue: "Queue", request: ClaimRequest) -> ClaimResult:
-    return _in_one_statement(queue, request) or queue.database.write(lambda each: _in_steps(each, queue, request))
+    if result := _in_one_statement(queue, request):
+        return result
+    if not queue.streams:
+        return queue.database.write(lambda each: _in_steps(each, queue, request, []))
+    with queue.streams.taking_ended() as ended_streams:
+        return queue.database.write(lambda each: _in_steps(each, queue, request, ended_streams))
 
 
-def _in_steps(transaction: Transaction, queue: "Queue", request: ClaimRequest) -> ClaimResult:
+def _in_steps(transaction: Transaction, queue: "Queue", request: ClaimRequest, ended_streams: list[Any]) -> ClaimResult:
     """A rule that is added here must also be named in `allocation.has_decisions`, or some claims will bypass it."""
     locked = limits.lock(transaction, request.demands)
     allowance = limits.count(transaction, queue, request.demands)
     now = allowance.now
+    heads = queue.streams.unpark_under_lock(transaction, ended_streams, now) if queue.streams else set()
 
     shares = queue.share(request, allowance)
     rows = candidates.read(transaction, queue, request, shares, now)
     offered = {demand: _as_claims(queue, request, found, now) for demand, found in rows.items()}
-    waiting = set(queue.must_wait(transaction, list(itertools.chain(*offered.values())), now))
+    waiting = set(queue.must_wait(transaction, list(itertools.chain(*offered.values())), heads))
     if waiting:
         offered = {demand: [each for each in claims if each not in waiting] for demand, claims in offered.items()}
     attempts = queue.choose(request, allowance, offered)

@@ -167,8 +167,8 @@ class IntentQueue(Queue):
             claim.stream = row.dp_stream
         return claim
 
-    def must_wait(self, transaction: Transaction, candidates: list[Claim], now: datetime) -> list[Claim]:
-        return self.streams.park_those_behind(transaction, candidates) if self.streams else []
+    def must_wait(self, transaction: Transaction, candidates: list[Claim], known_heads: set[Any]) -> list[Claim]:
+        return self.streams.park_those_behind(transaction, candidates, known_heads) if self.streams else []
 
     def among_jobs(self, jobs: Sequence[str]) -> list[ColumnElement[bool]]:
         return list(self.table.in_stage)

@@ -6,7 +6,8 @@ worker that dies in between, and for rows that the application deletes or takes 
 """
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -72,9 +73,13 @@ class StreamRows:
             heads |= {stream: Head(id, True) for stream, id in zip(some, ids, strict=False) if id is not None}
         return heads
 
-    def park_those_behind(self, transaction: Transaction, locked: Sequence[Claim]) -> list[Claim]:
+    def park_those_behind(
+        self, transaction: Transaction, locked: Sequence[Claim], known_heads: Collection[Any] = ()
+    ) -> list[Claim]:
+        """`known_heads` are the ids of the rows that this transaction has already found to be first."""
         table, c = self._table, self._table.c
-        if behind := behind_another(locked, self.heads(transaction, {each.stream for each in locked})):
+        in_doubt = {each.stream for each in locked if each.id not in known_heads}
+        if behind := behind_another(locked, self.heads(transaction, in_doubt)):
             own_time = Clamped(func.coalesce(c.job_scheduled_for, c.job_due_at))
             # In two statements, since MySQL would let one assignment see the other's result.
             parking, ids = table.update_keeping_version.where(table.among_ids), {"dp_ids": [each.id for each in behind]}
@@ -92,25 +97,32 @@ class StreamRows:
         """Note outcomes that have been committed, after which their streams may move on."""
         self._to_unpark.update([each.claim.stream for each in outcomes])
 
-    def unpark_ended(self) -> None:
-        ended = [self._to_unpark.pop() for _ in range(len(self._to_unpark))]
+    @contextmanager
+    def taking_ended(self) -> Iterator[list[Any]]:
+        """Some of the streams that were noted, for a transaction to unpark. If that fails, they are noted again."""
+        ended = [self._to_unpark.pop() for _ in range(min(len(self._to_unpark), STREAMS_AT_ONCE))]
         try:
-            while ended:
-                self.unpark(ended[-STREAMS_AT_ONCE:])
-                del ended[-STREAMS_AT_ONCE:]
-        finally:
+            yield ended
+        except BaseException:
             self._to_unpark.update(ended)
+            raise
+
+    def unpark_ended(self, *, claim_follows: bool = False) -> None:
+        """Unpark the streams that were noted, except for as many as a claim would in its own transaction."""
+        for _ in range(STREAMS_AT_ONCE if claim_follows else 0, len(self._to_unpark), STREAMS_AT_ONCE):
+            with self.taking_ended() as ended:
+                self.unpark(ended)
 
     def unpark(self, streams: Collection[Any]) -> None:
         """Make the first row of each of these streams due again, unless the stream is held."""
-
-        def write(transaction: Transaction) -> None:
-            now = self._lock(transaction)
-            if ids := [head.id for head in self.heads(transaction, streams).values() if head.is_pending]:
-                self._make_due(transaction, ids, now)
-
         if set(streams) - {None}:
-            self._queue.database.write(write)
+            self._queue.database.write(lambda each: self.unpark_under_lock(each, streams, self._lock(each)))
+
+    def unpark_under_lock(self, transaction: Transaction, streams: Collection[Any], now: datetime) -> set[Any]:
+        """Returns the ids of the rows whose turn it is."""
+        if ids := [head.id for head in self.heads(transaction, streams).values() if head.is_pending]:
+            self._make_due(transaction, ids, now)
+        return set(ids)
 
     def sweep(self, after: Any) -> Any:
         """Note the streams of one page that are waiting for nothing. Returns where the next page starts, or None."""
