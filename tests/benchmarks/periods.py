@@ -6,7 +6,7 @@ import time
 from datetime import UTC, datetime, timedelta
 from timeit import repeat
 
-from sqlalchemy import text
+from sqlalchemy import text, update
 
 from deadpool import CatchUp, Daily, Deadline, Deadpool, IntentJob
 from tests.benchmarks.drain import EachRow
@@ -48,11 +48,14 @@ def outage(url, rows):
     return seconds, memory
 
 
-def status(url, late_by):
-    """Half of the rows are done, and half have been due for this long."""
+def status(url, late_by, is_scattered=False):
+    """Half of the rows are done, and half have been due for this long: in the order of their ids, or not."""
     engine, now = application(url), datetime.now(UTC)
     fill(engine, Task, 500_000, job_state="done", job_finished_at=now - DAY)
     fill(engine, Task, 500_000, job_due_at=now - late_by)
+    if is_scattered:
+        with engine.begin() as connection:
+            connection.execute(update(Task).where(Task.id % 5 == 0).values(job_due_at=now - late_by - HOUR))
     analyze(engine, Task.__tablename__)
     pool = Deadpool(url, [EachRow().using(deadline=Deadline(timedelta(hours=4)))])
     assert bool(pool.status()[0].overdue) == (late_by == DAY)
@@ -61,8 +64,8 @@ def status(url, late_by):
 
 def main():
     for kind in KINDS:
-        late, on_time = (trial(kind, status, each) for each in (DAY, HOUR))
-        print(f"{kind}, status() with a deadline: {late:.0f} ms if overdue, {on_time:.0f} ms if not", flush=True)
+        for name, *case in (("on time", HOUR), ("overdue", DAY), ("overdue and scattered", DAY, True)):
+            print(f"{kind}, status() with a deadline, {name}: {trial(kind, status, *case):.0f} ms", flush=True)
     for rows in (10_000, 100_000):
         seconds, memory = trial("postgres", outage, rows)
         print(f"a week's outage of {rows:,} daily rows: {seconds:.0f} s, peak memory {memory:.0f} MB", flush=True)

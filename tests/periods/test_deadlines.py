@@ -80,6 +80,18 @@ def test_a_row_that_waits_for_its_retry_is_overdue(simulate, engine):
     assert overdue(sim) == 0
 
 
+@pytest.mark.parametrize("done_between", [0, 9000], ids=["adjacent", "scattered"])
+def test_a_backlog_is_counted_exactly(make_pool, engine, done_between):
+    now = datetime.now(UTC)
+    add(engine, Task, 600, job_due_at=now - DAY)
+    add(engine, Task, 1 + done_between, job_due_at=now - DAY, job_state="done")
+    add(engine, Task, 30, job_due_at=now - MINUTE)
+    add(engine, Task, 5, job_due_at=now + DAY, job_scheduled_for=now - DAY)
+    add(engine, Task, 700, job_due_at=now - 2 * DAY)
+    [status] = make_pool(Each(print).using(deadline=Deadline(HOUR))).status()
+    assert (status.pending, status.overdue) == (1335, 1305)
+
+
 def test_a_recurring_rows_failed_instant_is_overdue_until_its_next_success(simulate, engine):
     sim = simulate(Renew(failing=[1]).using(deadline=Deadline(HOUR)), raise_errors=False)
     add(engine, Message)

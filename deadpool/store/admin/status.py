@@ -40,7 +40,9 @@ def statuses(
 def overdue_now(transaction: Transaction, queue: Queue) -> Overdue:
     jobs = transaction.tables.jobs
     plan = transaction.execute(select(jobs).where(jobs.c.name == queue.spec.name)).first()
-    return overdue.find(transaction, queue, _as_plan(plan), transaction.read_clock())
+    return overdue.find(
+        transaction, queue, _as_plan(plan), overdue.backlog(transaction, queue), transaction.read_clock()
+    )
 
 
 def backlog_by_tenant(
@@ -56,8 +58,9 @@ def backlog_by_tenant(
 
 
 def _status(transaction: Transaction, queue: Queue, plan: Any, workers: int, now: datetime, cap: int) -> JobStatus:
-    figures = transaction.execute(_figures(queue.table, cap), {"dp_job": queue.spec.name}).one()
-    pending, running, failed, oldest, last_done = figures
+    backlog = overdue.backlog(transaction, queue)
+    figures = _figures(queue.table, cap, pending_cap=0 if backlog else cap)  # A backlog has been counted already.
+    pending, running, failed, oldest, last_done = transaction.execute(figures, {"dp_job": queue.spec.name}).one()
     if queue.spec.recurrence:
         records = count_up_to(instants.failed(queue, RowFilter()), cap - failed)
         failed += transaction.execute(select(records)).scalar()
@@ -70,13 +73,13 @@ def _status(transaction: Transaction, queue: Queue, plan: Any, workers: int, now
         name=queue.spec.name,
         paused=paused,
         next_at=None if paused else planned or oldest,
-        pending=pending,
+        pending=min(backlog.number, cap) if backlog else pending,
         running=running,
         failed=failed,
         lag=max(now - min(coming, default=now), timedelta(0)),
         last_success_at=max(successes, default=None),
         workers=workers,
-        overdue=min(overdue.find(transaction, queue, _as_plan(plan), now).number, cap),
+        overdue=min(overdue.find(transaction, queue, _as_plan(plan), backlog, now).number, cap),
         paused_tenants=tenants.held(transaction, queue),
     )
 
@@ -96,14 +99,14 @@ def _as_plan(job: Any) -> Plan | None:
 
 
 @functools.cache
-def _figures(table: QueueTable, cap: int) -> Query:
+def _figures(table: QueueTable, cap: int, pending_cap: int) -> Query:
     c, scope = table.c, table.scope
     # Saying whether a row has finished lets the ledger's partial indexes serve.
     ended = [*scope, c.job_finished_at.is_not(None)]
     last_done = select(c.job_finished_at).where(in_state(c, DONE), *ended).order_by(c.job_finished_at.desc()).limit(1)
     return select(
         # In the index's order, or PostgreSQL would scan the table for a long backlog, through every finished row.
-        count_up_to(select(table.id).where(in_state(c, PENDING), *scope).order_by(c.job_due_at), cap),
+        count_up_to(select(table.id).where(in_state(c, PENDING), *scope).order_by(c.job_due_at), pending_cap),
         _count(table, cap, in_state(c, RUNNING), *scope),
         _count(table, cap, in_state(c, FAILED), *(ended if scope else [])),
         earliest(c.job_due_at, in_state(c, PENDING), *scope),

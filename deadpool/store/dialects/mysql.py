@@ -41,6 +41,7 @@ STATEMENT_LOGGING = (
 class Mysql(Dialect):
     default_driver, extra = "pymysql", "mysql"
     location_query = "SELECT database(), current_user()"
+    has_slow_lookups = True
 
     def connect_arguments(self, url: URL) -> tuple[URL, dict[str, Any], list[Callable[[Any, Any], None]]]:
         url, arguments, needs_tls = mysql_tls.split_ssl_mode(url)
