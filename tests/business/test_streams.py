@@ -132,6 +132,22 @@ def test_a_stream_moves_on_without_a_poll(make_pool, shop):
     assert job.seen == list(range(1, 31))
 
 
+@on_servers
+@pytest.mark.parametrize("skip_failed", [False, True])
+def test_a_head_that_the_application_has_locked_is_neither_waited_for_nor_passed(simulate, shop, skip_failed):
+    job = Deliver(lambda row, run: run.sleep(60)).using(streams=Streams(skip_failed=skip_failed))
+    sim = simulate(job)
+    deliver_to(shop, 1, 1, 1)
+    sim.advance(MINUTE / 2)
+    with shop.begin() as connection:
+        connection.execute(select(Delivery.id).where(Delivery.id == 2).with_for_update())
+        add_rows(shop, Delivery, {"endpoint": 2, "job_due_at": START + 2 * MINUTE})
+        sim.advance(5 * MINUTE)
+        assert job.seen == [1, 4]
+    sim.advance(HOUR)
+    assert job.seen == [1, 4, 2, 3]
+
+
 def test_a_batch_has_one_row_of_each_stream(simulate, shop):
     class Batches(IntentJob[Delivery]):
         def perform_batch(self, batch, run):

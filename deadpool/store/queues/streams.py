@@ -18,6 +18,7 @@ from sqlalchemy import (
     Update,
     bindparam,
     case,
+    exists,
     func,
     literal,
     literal_column,
@@ -31,7 +32,7 @@ from deadpool.model.intent import FAILED, PENDING
 from deadpool.rules.limits import Demand
 from deadpool.rules.streams import PARKED_AFTER_MOVE_AT, PARKED_AT, PARKED_TIMES, Head, behind_another
 from deadpool.store.db.transaction import Transaction
-from deadpool.store.dialects.base import Query, skipping_locked
+from deadpool.store.dialects.base import Query, Record, skipping_locked
 from deadpool.store.queues import limits
 from deadpool.store.queues.table import earliest, in_state, is_claimed
 
@@ -120,6 +121,10 @@ class StreamRows:
 
     def unpark_under_lock(self, transaction: Transaction, streams: Collection[Any], now: datetime) -> set[Any]:
         """Returns the ids of the rows whose turn it is."""
+        if len(streams) == 1 and None not in streams:  # A busy stream waits for each statement, so it gets only one.
+            found = transaction.execute(self._locking_head, {"dp_stream_0": next(iter(streams))}).all()
+            self._make_locked_rows_due(transaction, found, now)
+            return {id for id, state, _ in found if state == PENDING}
         if ids := [head.id for head in self.heads(transaction, streams).values() if head.is_pending]:
             self._make_due(transaction, ids, now)
         return set(ids)
@@ -156,7 +161,9 @@ class StreamRows:
 
     def _make_due(self, transaction: Transaction, ids: Sequence[Any], now: datetime) -> None:
         """Unpark those of these rows that are parked, and not locked."""
-        found = transaction.execute(self._locking_by_ids, {"dp_ids": ids})
+        self._make_locked_rows_due(transaction, transaction.execute(self._locking_by_ids, {"dp_ids": ids}).all(), now)
+
+    def _make_locked_rows_due(self, transaction: Transaction, found: Sequence[Record], now: datetime) -> None:
         if parked := [id for id, state, due_at in found if state == PENDING and due_at in PARKED_TIMES]:
             transaction.execute(self._unparking, {"dp_ids": parked, "dp_now": now})
 
@@ -216,6 +223,17 @@ class StreamRows:
     def _locking_by_ids(self) -> Query:
         table = self._table
         return skipping_locked(select(table.id, table.c.job_state, table.due_at).where(table.among_ids), table.id)
+
+    @functools.cached_property
+    def _locking_head(self) -> Query:
+        """Locks the stream's head, unless that is claimed. The subqueries lock nothing, and so pass over nothing."""
+        table, streams = self._table, self._queue.spec.streams
+        assert streams is not None
+        first = (self._first_pending_of(1) if streams.skip_failed else self._first_pending_or_failed).subquery()
+        stream, claimed = bindparam("dp_stream_0", type_=self.column.type), self._claimed_rows.subquery()
+        is_running = exists().where(*table.dialect.equal_in_index_order(claimed.c[0], stream))
+        head = select(table.id, table.c.job_state, table.due_at).where(table.id == select(first.c[0]).scalar_subquery())
+        return skipping_locked(head.where(~is_running), table.id)
 
     @functools.cached_property
     def _unparking(self) -> Update:
