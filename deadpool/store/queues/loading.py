@@ -59,9 +59,6 @@ class Prefetch:
     """How many rows it was meant to have. It has fewer if fewer were claimed."""
     rows: dict[Claim, Any] = field(default_factory=dict)
     """Those that have not been used."""
-    awaited: dict[Claim, Any] = field(default_factory=dict)
-    """Those whose attempts had started before the read, and are waiting for it."""
-    awaited_read_at: float = -math.inf
     used: int = 1
     last_used_at: float | None = None
 
@@ -77,19 +74,20 @@ class Prefetch:
 class Loader:
     """Loads one job's rows. While attempts start in quick succession, it prefetches the rows of the next ones.
 
-    Every thread that runs the job uses it. The lock lets one of them read at a time, for all those that are waiting:
-    if each read its own row when reads are slow, they would grow slower still. All else is one atomic operation.
+    Every thread that runs the job uses it. One of them reads at a time, for all those that are waiting: if each read
+    its own row when reads are slow, they would grow slower still. Taking a prefetched row is one atomic operation.
     """
 
     def __init__(self, database: Database, table: QueueTable, mapper: Mapper[Any]) -> None:
-        self._database, self._mapper, self._lock = database, mapper, threading.Lock()
+        self._database, self._mapper = database, mapper
         self._by_ids = select(mapper).where(table.among_ids)
         self._is_narrow = _is_narrow(mapper, database.dialect)
         self._narrow_by_ids = self._by_ids.where(*self._is_narrow)
         self._table, self._id_key = table, mapper.get_property_by_column(table.id).key
         self._expected: dict[Claim, None] = {}
-        self._waiting: dict[Claim, None] = {}
-        """The claims whose attempts have started, and want the lock."""
+        self._read_ended, self._is_reading = threading.Condition(), False
+        self._waiting: dict[Claim, tuple[Any, float] | None] = {}
+        """For each attempt that waits for another's read: its row and when that was read, once it has been."""
         self._latest = Prefetch(-math.inf, 1)
 
     def loads_eagerly(self) -> bool:
@@ -100,8 +98,8 @@ class Loader:
         self._expected.update(dict.fromkeys(claims))
 
     def forget(self, claim: Claim) -> None:
-        for each in (self._expected, self._waiting, self._latest.rows, self._latest.awaited):
-            each.pop(claim, None)
+        self._expected.pop(claim, None)
+        self._latest.rows.pop(claim, None)
 
     def can_load_with_claim(self, is_batch: bool) -> bool:
         """Whether an UPDATE can return whole objects, and those that must wait cannot take much memory."""
@@ -164,28 +162,38 @@ class Loader:
             claim.row, claim.read_at = row, now
 
     def _load_with_next(self, claim: Claim) -> None:
-        self._waiting[claim] = None
-        if self._lock.acquire(timeout=LONGEST_WAIT):
+        def need_not_wait() -> bool:
+            return self._use_awaited(claim) or self.use_prefetched([claim]) or not self._is_reading
+
+        with self._read_ended:
+            self._waiting[claim] = None
+            self._read_ended.wait_for(need_not_wait, LONGEST_WAIT)
+            del self._waiting[claim]
+            is_reader = claim.row is None and not self._is_reading
+            self._is_reading |= is_reader
+        if is_reader:
             try:
-                if not (self._use_awaited(claim) or self.use_prefetched([claim])):
-                    self._prefetch(claim)
+                self._prefetch(claim)
             finally:
-                self._lock.release()
+                with self._read_ended:
+                    self._is_reading = False
+                    self._read_ended.notify_all()
         self.forget(claim)
 
     def _use_awaited(self, claim: Claim) -> bool:
-        prefetch = self._latest
-        if claim not in prefetch.awaited or self._database.clock.monotonic() - prefetch.awaited_read_at > FRESH_FOR:
+        awaited, self._waiting[claim] = self._waiting[claim], None
+        if awaited is None or self._database.clock.monotonic() - awaited[1] > FRESH_FOR:
             return False
-        claim.row, claim.read_at = prefetch.awaited[claim], prefetch.awaited_read_at
+        claim.row, claim.read_at = awaited
         return True
 
     def _prefetch(self, claim: Claim) -> None:
         """Read the rows of this attempt, of those that are waiting, and of the next to start."""
-        clock, waiting = self._database.clock, dict.fromkeys([claim, *self._waiting.copy()])
+        clock, started = self._database.clock, {claim: None, **self._waiting.copy()}
         began = clock.monotonic()
         self._latest = prefetch = Prefetch(began, self._latest.next_size(began))
-        ahead = [each for each in list(self._expected)[: prefetch.size + len(waiting)] if each not in waiting]
+        waiting = [each for each, awaited in started.items() if awaited is None]
+        ahead = [each for each in list(self._expected)[: prefetch.size + len(started)] if each not in started]
         claims = [*waiting, *ahead[: max(prefetch.size - 1, 0)]][:MOST_ROWS]
 
         def read(transaction: Transaction) -> dict[Claim, Any]:
@@ -197,8 +205,11 @@ class Loader:
                 rows, ended = self._database.read(read), clock.monotonic()
                 claim.row, claim.read_at = rows.pop(claim), began
                 # After a read that took longer than rows stay fresh, another would serve those who wait no better.
-                prefetch.awaited_read_at = ended if ended - began > FRESH_FOR else began
-                prefetch.awaited, prefetch.rows = {each: rows.pop(each) for each in waiting if each in rows}, rows
+                read_at = ended if ended - began > FRESH_FOR else began
+                with self._read_ended:
+                    for each in self._waiting.keys() & waiting & rows.keys():
+                        self._waiting[each] = rows.pop(each), read_at
+                    prefetch.rows = rows
 
     def _load_alone(self, claims: Sequence[Claim], hold: Hold) -> dict[Claim, Exception]:
         def read(transaction: Transaction) -> None:
