@@ -56,7 +56,8 @@ class Wakeups:
 
     def listen(self) -> Generator[list[int], None, None]:
         """Yield the topics of other processes' wake-ups several times a second, or end if the database has none."""
-        return self._database.dialect.listen(self._listening_connection, self._database.application.driver)
+        database = self._database
+        return database.dialect.listen(self._listening_connection, database.application.driver, database.watched)
 
     def subscribers(self) -> list[Subscriber]:
         """The workers in this process, whatever their database."""

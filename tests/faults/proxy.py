@@ -32,6 +32,8 @@ class Proxy:
         self.url = self.target.set(port=self.listener.getsockname()[1], query=plain).render_as_string()
         self.links, self.seen, self.trap, self.sprung = [], {}, None, threading.Event()
         self.admits = True
+        self.hangs_at, self.hung = None, 0
+        """A pattern for the statements at which their link begins to hang, and how many links have."""
         threading.Thread(target=self.accept, daemon=True).start()
 
     def __enter__(self):
@@ -97,6 +99,9 @@ class Proxy:
         link.cut()
 
     def lets_through(self, link, data):
+        if (pattern := self.hangs_at) and not link.hangs and re.search(pattern, data):
+            link.hangs = True
+            self.hung += 1
         if not (found := STATEMENT.search(data[:200])):
             return True
         step = link.last, re.sub(r"[\d'=].*", "", found[0].decode())

@@ -131,6 +131,38 @@ def test_a_pooled_connection_that_hangs_is_replaced_before_a_job_uses_it(make_po
     assert job.calls == {1: 1, 2: 1}
 
 
+IDENTIFYING = rb"pg_backend_pid|connection_id"
+
+
+@pytest.mark.parametrize("statement", [IDENTIFYING, rb"lock_wait_timeout|LISTEN"])
+def test_a_link_that_hangs_while_it_is_being_set_up_is_replaced(make_pool, engine, proxy, statement):
+    with make_pool(Work(), database=proxy.url, lease=seconds(2)) as pool:
+        pool.drain()
+        proxy.hangs_at = statement
+        proxy.cut()
+        until(lambda: proxy.hung >= 3)
+        proxy.hangs_at = None
+        add(engine, Task, 3)
+        all_done(engine)
+        until(lambda: pool.health().ok)
+
+
+def test_so_is_that_of_a_job_with_no_timeout(make_pool, engine, proxy):
+    class Connects(Work):
+        timeout = None
+
+        def perform(self, task, run):
+            proxy.hangs_at = None if self.calls else IDENTIFYING
+            super().perform(task, run)
+            run.session.flush()
+
+    with make_pool(Connects(), database=proxy.url, lease=seconds(12)):
+        add(engine, Task, note="write")
+        until(lambda: proxy.hung)
+        proxy.hangs_at = None
+        all_done(engine)
+
+
 def test_a_worker_that_hangs_inside_a_claim_does_not_keep_the_limits_lock(make_pool, engine, proxy):
     frozen, thaw = threading.Event(), threading.Event()
 

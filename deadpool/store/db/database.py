@@ -59,7 +59,7 @@ class Database:
         self.clock, self.patience = Clock(), patience
         self.owns_engine = owns_engine or not isinstance(database, Engine)
         self.application = database if isinstance(database, Engine) else open_engine(self.url, self.dialect, threads)
-        self.coordination = coordination_engine(self.application, self.dialect, patience)
+        self.coordination = coordination_engine(self.application, self.dialect, patience, self.watched)
         if self.owns_engine:
             event.listen(self.application, "checkout", self._ping)
         self.schema_map = self.application.get_execution_options().get("schema_translate_map")

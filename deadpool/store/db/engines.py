@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from sqlalchemy import URL, Engine, QueuePool, create_engine, event, make_url
@@ -15,7 +15,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from deadpool.model.errors import SetupError
 from deadpool.store.db.errors import Unavailable
 from deadpool.store.dialects import DIALECTS, Dialect, drivers
-from deadpool.store.dialects.base import Backend
+from deadpool.store.dialects.base import Backend, Watch
 
 BACKEND = "deadpool.backend"
 
@@ -84,15 +84,23 @@ def connecting(engine: Engine) -> Iterator[None]:
         raise (Unavailable if from_driver else HookFailed)(None, None, cause) from error
 
 
-def coordination_engine(application: Engine, dialect: Dialect, patience: float) -> Engine:
-    """An engine that connects just as the application's does, but whose connections no job can use up."""
+def coordination_engine(application: Engine, dialect: Dialect, patience: float, watch: Watch) -> Engine:
+    """An engine that connects just as the application's does, but whose connections no job can use up.
+
+    A link may hang as soon as it is open, so `watch` covers each statement that sets one up.
+    """
     first_connect, connected = threading.Lock(), threading.Event()
+
+    def watched(raw: Any) -> AbstractContextManager[None]:
+        return watch(dialect.cutter(application.driver, raw))
 
     def connect() -> Any:
         # The first connection tells SQLAlchemy's dialect about the server, and the others must wait for that.
-        with connecting(application), nullcontext() if connected.is_set() else first_connect:
+        with connecting(application), nullcontext() if connected.is_set() else first_connect, ExitStack() as stack:
             # A new pool each time, since it copies the listeners that the application has added so far.
-            pooled = application.pool.recreate().connect()
+            pool = application.pool.recreate()
+            event.listen(pool, "connect", lambda raw, _: stack.enter_context(watched(raw)), insert=True)
+            pooled = pool.connect()
             connected.set()
             # The application's listeners are on the dialect too, and may turn errors that we handle into its own.
             translates_errors = bool(application.dialect.dispatch.handle_error.listeners)
@@ -117,8 +125,12 @@ def coordination_engine(application: Engine, dialect: Dialect, patience: float) 
         execution_options={"schema_translate_map": schemas},
     )
     dialect.for_coordination(engine)
-    event.listen(engine, "connect", lambda _, record: backend_of(record, application, dialect))
     event.listen(engine, "checkin", lambda _, record: record.info.update(idle_since=time.monotonic()))
+
+    @event.listens_for(engine, "connect")
+    def identify(raw: object, record: Any) -> None:
+        with watched(raw):
+            backend_of(record, application, dialect)
 
     @event.listens_for(engine, "checkout")
     def replace_if_dropped(raw: object, record: Any, proxy: object) -> None:

@@ -369,7 +369,7 @@ class Dialect:
     def notify(self, connection: Connection, topic: int) -> None:
         """Tell other processes' workers, on a connection that is between transactions."""
 
-    def listen(self, connect: Connect, driver: str) -> Generator[list[int], None, None]:
+    def listen(self, connect: Connect, driver: str, watch: Watch) -> Generator[list[int], None, None]:
         """Begin to listen, and then yield, several times a second, the topics that have come in."""
         yield from ()
 

@@ -8,7 +8,7 @@ from sqlalchemy import URL, Connection, Table, text
 from sqlalchemy.exc import DBAPIError
 
 from deadpool.store.dialects import drivers
-from deadpool.store.dialects.base import Backend, Connect, Home, Undo
+from deadpool.store.dialects.base import Backend, Connect, Home, Undo, Watch
 from deadpool.store.dialects.drivers import sqlstate
 from deadpool.store.dialects.postgresql_statements import PostgresqlStatements, quoted
 
@@ -149,15 +149,16 @@ class Postgresql(PostgresqlStatements):
         raw = connection.connection.dbapi_connection
         drivers.execute_and_commit(connection.dialect.driver, raw, f"NOTIFY deadpool, '{topic}'")
 
-    def listen(self, connect: Connect, driver: str) -> Generator[list[int], None, None]:
+    def listen(self, connect: Connect, driver: str, watch: Watch) -> Generator[list[int], None, None]:
         if not drivers.can_listen(driver):
             return
         with connect() as connection:
             native: Any = connection.connection.driver_connection
-            # Behind a pooler, LISTEN would be left on a server connection that others go on to use.
-            if connection.exec_driver_sql("SELECT pg_backend_pid()").scalar() != drivers.backend_id(driver, native):
-                return
-            connection.exec_driver_sql("LISTEN deadpool")
+            with watch(self.cutter(driver, native)):
+                # Behind a pooler, LISTEN would be left on a server connection that others go on to use.
+                if connection.exec_driver_sql("SELECT pg_backend_pid()").scalar() != drivers.backend_id(driver, native):
+                    return
+                connection.exec_driver_sql("LISTEN deadpool")
             while True:
                 yield []
                 for payload in drivers.notifications(driver, native, 0.25):

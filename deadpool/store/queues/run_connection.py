@@ -33,11 +33,12 @@ class RunConnection(Connection):
             raw = (engine.pool if self._pooled else engine.pool.recreate()).connect()
         try:
             super().__init__(engine, raw)
-            with connecting(engine):
+            self.cut, self._watch = database.cutter(self), database.watched
+            with connecting(engine), self._watch(self.cut):
                 if self.in_transaction():  # Begun by a listener. The session would join it, and never commit.
                     super().commit()
                 self._undo = database.dialect.make_transactional(self)
-            self.cut, self.backend = database.cutter(self), backend_of(raw, engine, database.dialect)
+                self.backend = backend_of(raw, engine, database.dialect)
         except BaseException:
             if raw.is_valid:
                 raw.invalidate()
@@ -73,8 +74,9 @@ class RunConnection(Connection):
         restored = False
         with suppress(Exception):
             if reusable and self._pooled and not self.invalidated:
-                self.rollback()
-                self._undo()
+                with self._watch(self.cut):
+                    self.rollback()
+                    self._undo()
                 restored = True
         with suppress(Exception):
             if not restored:
