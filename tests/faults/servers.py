@@ -80,7 +80,8 @@ def postgres(folder, port, programs=None):
 
 def mysql(folder, port, programs=None):
     """MariaDB, or MySQL itself from this folder of programs."""
-    common = ["--no-defaults", f"--datadir={folder}/data"]
+    # A server that starts deletes the temporary tables that it finds, also those of another.
+    common = ["--no-defaults", f"--datadir={folder}/data", f"--tmpdir={folder}"]
     if programs:
         # With no TLS, so that a Proxy can read the statements.
         command = [Path(programs, "mysqld"), *common, "--tls-version=", "--mysqlx=OFF", "--skip-log-bin"]
