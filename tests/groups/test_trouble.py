@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from sqlalchemy import delete, insert, select, text, update
+from sqlalchemy import Engine, delete, event, insert, select, text, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.ext.asyncio import create_async_engine
 
@@ -103,6 +103,27 @@ def test_a_lock_holds_up_only_the_row_that_waits_for_it(make_pool, engine, toget
             holder.rollback()
             reaches(pool, Each, 7, "done")
     assert written(engine) == sorted(together.performed) == list(IDS)
+
+
+@pytest.mark.parametrize("kind", ["sqlite"], indirect=True)
+def test_on_sqlite_a_group_waits_for_another_writer_as_a_group(make_pool, engine, together):
+    def note_try(connection, cursor, sql, *_):
+        if together.ended and sql.startswith(("BEGIN", "INSERT")):
+            tries.append(threading.current_thread().name)
+
+    add(engine, Task, ROWS)
+    tries, pool = [], make_pool(Each(together.perform(change_and_add)), threads=ROWS)
+    event.listen(Engine, "before_cursor_execute", note_try)
+    try:
+        with engine.connect() as holder:
+            together.all_started = threading.Barrier(ROWS, lambda: holder.execute(insert(Effect).values(what="other")))
+            with pool:
+                until(lambda: len(tries) > 20)
+                holder.rollback()
+                pool.drain()
+    finally:
+        event.remove(Engine, "before_cursor_execute", note_try)
+    assert written(engine) == list(IDS) and "deadpool-job" not in tries
 
 
 @on_servers

@@ -87,6 +87,8 @@ class Dialect:
     """The extra of ours that installs the default driver."""
     location_query: str
     """A query for which data a connection leads to."""
+    has_one_writer = False
+    """Whether a write locks the whole database."""
     has_slow_lookups = False
     """Whether finding rows through an index costs several times as much as reading a range of the primary key."""
 

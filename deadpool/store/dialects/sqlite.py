@@ -22,6 +22,7 @@ _DEFERRED_BEGIN = re.compile(r"\s*BEGIN(\s+DEFERRED)?(\s+TRANSACTION)?\s*;?\s*",
 class Sqlite(Dialect):
     default_driver = "pysqlite"
     location_query = "SELECT name, file FROM pragma_database_list WHERE name <> 'temp'"
+    has_one_writer = True
 
     def connect_arguments(self, url: URL) -> tuple[URL, dict[str, Any], list[Callable[[Any, Any], None]]]:
         return url, {"timeout": 60} if url.get_driver_name() == self.default_driver else {}, []

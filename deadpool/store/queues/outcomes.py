@@ -41,8 +41,8 @@ def record(queue: "Queue", outcomes: list[Outcome], *, again: bool) -> RecordRes
             database.write(lambda transaction: write(transaction, queue, outcomes), within=0)
             result = RecordResult(written=outcomes)
     if result is None:
-        # A lock that one outcome's changes wait for must not hold up the others.
-        within = 0 if any(each.changes for each in outcomes) else None
+        # A lock that one outcome's changes wait for must not hold up the others. With one writer, all wait anyway.
+        within = 0 if any(each.changes for each in outcomes) and not database.dialect.has_one_writer else None
         result = database.write(lambda transaction: _write_those_held(transaction, queue, outcomes), within=within)
     for topic in topics(queue, result.written):
         Wakeups(database).send(topic)
