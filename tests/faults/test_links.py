@@ -1,5 +1,6 @@
 """Connections that drop, hang or lead somewhere else."""
 
+import re
 import threading
 from collections import Counter
 from contextlib import contextmanager
@@ -147,7 +148,14 @@ def test_a_link_that_hangs_while_it_is_being_set_up_is_replaced(make_pool, engin
         until(lambda: pool.health().ok)
 
 
-def test_so_is_that_of_a_job_with_no_timeout(make_pool, engine, proxy):
+def test_so_is_one_that_drops_there(make_pool, proxy):
+    make_pool().migrate()
+    pool = make_pool(Tick(), database=proxy.url)
+    proxy.break_at(lambda step: re.search(IDENTIFYING, step[1].encode()), lose_reply=True)
+    assert pool.get(Tick, pool.submit(Tick)).state == "pending" and proxy.sprung.is_set()
+
+
+def test_so_is_one_that_hangs_for_a_job_with_no_timeout(make_pool, engine, proxy):
     class Connects(Work):
         timeout = None
 

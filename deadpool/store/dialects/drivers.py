@@ -88,7 +88,8 @@ def socket_closer(driver: str, native: Any) -> Callable[[], None]:
     Call this on the connection's own thread: mysqlclient gives its descriptor to no other while a query runs.
     """
     descriptor = inode = None
-    with suppress(AttributeError, OSError):  # The function that is returned reports it, if it is ever needed.
+    # A connection that has died raises the driver's own error here. Its next statement gets it replaced.
+    with suppress(Exception):
         descriptor = (_SOCKETS[driver](native) if driver in _SOCKETS else native).fileno()
         inode = os.fstat(descriptor).st_ino
 
