@@ -6,7 +6,7 @@ import time
 from deadpool import Deadpool, Stage
 from deadpool.rules.streams import PARKED_AT
 from tests.benchmarks.claims import PAST, cycle
-from tests.benchmarks.trials import KINDS, Modulo, analyze, application, fill, trial
+from tests.benchmarks.trials import KINDS, Modulo, analyze, application, fill, medians, trial
 from tests.business.shop import Deliver, Delivery, Invoice, Shop, add_rows, deliver_to
 from tests.support.app import states
 
@@ -75,5 +75,6 @@ def main():
             ("1,000,000 rows at another stage", *(trial(kind, claim_beside_a_stage, n) for n in (0, 1_000_000))),
         ):
             print(f"{kind}, a claim with {name}: {small:.1f} -> {large:.1f} ms ({large / small:.2f}x)", flush=True)
-        print(f"{kind}, one busy stream: {trial(kind, busy_stream):,.0f} rows a second", flush=True)
         print(f"{kind}, parking: {trial(kind, parking):,.0f} rows a second", flush=True)
+    for kind, rate in medians({kind: (kind, busy_stream) for kind in KINDS}).items():
+        print(f"{kind}, one busy stream: {rate:,.0f} rows a second", flush=True)

@@ -6,16 +6,22 @@ import time
 from datetime import UTC, datetime, timedelta
 from timeit import repeat
 
-from sqlalchemy import text, update
+from sqlalchemy import Index, case, literal, text, update
 
 from deadpool import CatchUp, Daily, Deadline, Deadpool, IntentJob
 from tests.benchmarks.drain import EachRow
 from tests.benchmarks.footprint import peak_memory
 from tests.benchmarks.trials import KINDS, analyze, apart, application, fill, trial
 from tests.support.app import Task
-from tests.support.waiting import DAY, HOUR
+from tests.support.waiting import DAY, HOUR, MINUTE
 
 MISSED, CAUGHT_UP = 7, 2
+BACKLOGS = {
+    "on time": (HOUR,),
+    "overdue": (DAY,),
+    "overdue and scattered": (DAY, True),
+    "the same, with the index for deadlines": (DAY, True, True),
+}
 
 
 class Renew(IntentJob[Task]):
@@ -48,14 +54,18 @@ def outage(url, rows):
     return seconds, memory
 
 
-def status(url, late_by, is_scattered=False):
+def status(url, late_by, is_scattered=False, has_index=False):
     """Half of the rows are done, and half have been due for this long: in the order of their ids, or not."""
     engine, now = application(url), datetime.now(UTC)
     fill(engine, Task, 500_000, job_state="done", job_finished_at=now - DAY)
-    fill(engine, Task, 500_000, job_due_at=now - late_by)
-    if is_scattered:
-        with engine.begin() as connection:
-            connection.execute(update(Task).where(Task.id % 5 == 0).values(job_due_at=now - late_by - HOUR))
+    fill(engine, Task, 500_000, job_due_at=now - late_by, job_scheduled_for=now - late_by)
+    with engine.begin() as connection:
+        if is_scattered:  # Each of a hundred due times has its rows all over the table.
+            times = {n: literal(now - late_by - n * MINUTE, Task.job_due_at.type) for n in range(100)}
+            due_at = case(times, value=Task.id % 100)
+            connection.execute(update(Task).where(Task.job_state == "pending").values(job_due_at=due_at))
+        if has_index:
+            Index("ix_tasks_job_deadline", Task.job_state, Task.job_due_at, Task.job_scheduled_for).create(connection)
     analyze(engine, Task.__tablename__)
     pool = Deadpool(url, [EachRow().using(deadline=Deadline(timedelta(hours=4)))])
     assert bool(pool.status()[0].overdue) == (late_by == DAY)
@@ -64,8 +74,8 @@ def status(url, late_by, is_scattered=False):
 
 def main():
     for kind in KINDS:
-        for name, *case in (("on time", HOUR), ("overdue", DAY), ("overdue and scattered", DAY, True)):
-            print(f"{kind}, status() with a deadline, {name}: {trial(kind, status, *case):.0f} ms", flush=True)
+        for name, backlog in BACKLOGS.items():
+            print(f"{kind}, status() with a deadline, {name}: {trial(kind, status, *backlog):.0f} ms", flush=True)
     for rows in (10_000, 100_000):
         seconds, memory = trial("postgres", outage, rows)
         print(f"a week's outage of {rows:,} daily rows: {seconds:.0f} s, peak memory {memory:.0f} MB", flush=True)
