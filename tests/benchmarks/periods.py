@@ -21,6 +21,7 @@ BACKLOGS = {
     "overdue": (DAY,),
     "overdue and scattered": (DAY, True),
     "the same, with the index for deadlines": (DAY, True, True),
+    "on time, with that index": (HOUR, False, True),
 }
 
 
@@ -67,6 +68,7 @@ def status(url, late_by, is_scattered=False, has_index=False):
         if has_index:
             Index("ix_tasks_job_deadline", Task.job_state, Task.job_due_at, Task.job_scheduled_for).create(connection)
     analyze(engine, Task.__tablename__)
+    logging.getLogger("deadpool").addHandler(logging.NullHandler())  # On MariaDB, it asks for the index.
     pool = Deadpool(url, [EachRow().using(deadline=Deadline(timedelta(hours=4)))])
     assert bool(pool.status()[0].overdue) == (late_by == DAY)
     return statistics.median(repeat(pool.status, number=1, repeat=5)) * 1000

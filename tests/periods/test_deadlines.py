@@ -80,16 +80,48 @@ def test_a_row_that_waits_for_its_retry_is_overdue(simulate, engine):
     assert overdue(sim) == 0
 
 
-@pytest.mark.parametrize("done_between", [0, 9000], ids=["adjacent", "scattered"])
-def test_a_backlog_is_counted_exactly(make_pool, engine, done_between):
+def add_deadline_index(engine):
+    with engine.begin() as connection:
+        connection.exec_driver_sql("CREATE INDEX for_deadlines ON tasks (job_state, job_due_at, job_scheduled_for)")
+
+
+@pytest.mark.parametrize(("done_between", "has_index"), [(1, False), (9000, False), (1, True)])
+def test_a_backlog_is_counted_exactly(make_pool, engine, done_between, has_index):
     now = datetime.now(UTC)
+    if has_index:
+        add_deadline_index(engine)
     add(engine, Task, 600, job_due_at=now - DAY)
-    add(engine, Task, 1 + done_between, job_due_at=now - DAY, job_state="done")
+    add(engine, Task, done_between, job_due_at=now - DAY, job_state="done")
     add(engine, Task, 30, job_due_at=now - MINUTE)
     add(engine, Task, 5, job_due_at=now + DAY, job_scheduled_for=now - DAY)
     add(engine, Task, 700, job_due_at=now - 2 * DAY)
     [status] = make_pool(Each(print).using(deadline=Deadline(HOUR))).status()
     assert (status.pending, status.overdue) == (1335, 1305)
+
+
+def test_the_rows_that_are_examined_are_those_due_soonest(make_pool, engine):
+    now = datetime.now(UTC)
+    add(engine, Task, 100_000, job_due_at=now + DAY)
+    add(engine, Task, 3, job_due_at=now - DAY)
+    [status] = make_pool(Each(print).using(deadline=Deadline(HOUR))).status()
+    assert (status.pending, status.overdue) == (100_000, 3)
+
+
+def test_where_a_long_backlog_needs_an_index_it_is_named(make_pool, engine, kind, caplog):
+    def advice():
+        caplog.clear()
+        make_pool(Each(print).using(deadline=Deadline(HOUR))).drain()
+        return [
+            each for each in caplog.messages if "add an index on (job_state, job_due_at, job_scheduled_for)" in each
+        ]
+
+    later = datetime.now(UTC) + DAY
+    add(engine, Task, 19_000, job_due_at=later)
+    assert not advice()
+    add(engine, Task, 1000, job_due_at=later)
+    assert len(advice()) == (kind == "mysql")
+    add_deadline_index(engine)
+    assert not advice()
 
 
 def test_a_recurring_rows_failed_instant_is_overdue_until_its_next_success(simulate, engine):

@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import Integer, and_, case, func, select
+from sqlalchemy import case, func, select
 
 from deadpool.model.column_types import Clamped
 from deadpool.model.intent import DONE, FAILED, PENDING, RUNNING, SKIPPED
@@ -18,39 +18,32 @@ from deadpool.store.queues.table import in_state
 
 MOST_ROWS = 100_000
 MOST_INSTANTS = 1000
-IDS_FOR_EACH_ROW = 3
-"""A range of ids is read only if it is at most this many times as long as the number of rows that are wanted."""
 
 
 class Backlog(NamedTuple):
-    """The pending rows that are due soonest, up to `MOST_ROWS`."""
+    """Some unfinished rows: how many there are, and those of them that are late."""
 
     number: int
-    lowest_id: int
-    highest_id: int
-
-    @property
-    def is_a_range(self) -> bool:
-        """Whether they were mostly inserted one after another."""
-        return self.number > 0 and self.highest_id - self.lowest_id < IDS_FOR_EACH_ROW * self.number
+    overdue: Overdue
 
 
-def backlog(transaction: Transaction, queue: Queue) -> Backlog | None:
-    """None unless `find` could be quicker for knowing it."""
-    table = queue.table
-    if not (queue.spec.deadline and transaction.dialect.has_slow_lookups and isinstance(table.id.type, Integer)):
+def backlog(transaction: Transaction, queue: Queue, plan: Plan | None, now: datetime) -> Backlog | None:
+    """The pending rows that are due soonest, up to `MOST_ROWS`. None if the job cannot be overdue."""
+    if queue.spec.deadline is None or (plan and plan.paused):
         return None
-    pending = select(table.id).where(in_state(table.c, PENDING), *queue.among_jobs([queue.spec.name]))
-    (id,) = pending.order_by(table.c.job_due_at).limit(MOST_ROWS).subquery().c
-    return Backlog(*transaction.execute(select(func.count(), func.min(id), func.max(id))).one())
+    table, rows = queue.table, _times_of(queue, PENDING).order_by(queue.table.c.job_due_at).limit(MOST_ROWS)
+    if queue.ids_are_unique and not queue.has_deadline_index:
+        rows = transaction.dialect.reading_in_key_order(transaction.connection, rows, table.id, MOST_ROWS)
+    return _late_among(transaction, queue.spec, rows, now - queue.spec.deadline.within)
 
 
 def find(transaction: Transaction, queue: Queue, plan: Plan | None, backlog: Backlog | None, now: datetime) -> Overdue:
     spec = queue.spec
-    if spec.deadline is None or (plan and plan.paused):
+    if spec.deadline is None or backlog is None:
         return Overdue()
     cutoff = now - spec.deadline.within
-    parts = [_late_among(transaction, spec, rows, cutoff) for rows in _unfinished_rows(queue, backlog)]
+    running = _late_among(transaction, spec, _times_of(queue, RUNNING).limit(MOST_ROWS), cutoff)
+    parts = [backlog.overdue, running.overdue]
     if spec.recurrence:
         parts.append(_records(transaction, queue, cutoff))
     elif spec.is_scheduled:
@@ -58,27 +51,21 @@ def find(transaction: Transaction, queue: Queue, plan: Plan | None, backlog: Bac
     return deadlines.total(parts)
 
 
-def _unfinished_rows(queue: Queue, backlog: Backlog | None) -> list[Query]:
-    c, ours = queue.table.c, queue.among_jobs([queue.spec.name])
-    rows, is_pending = select(c.job_scheduled_for, c.job_due_at), and_(in_state(c, PENDING), *ours)
-    if backlog and backlog.is_a_range:
-        # Inside a CASE, so that the planner cannot choose the index on the state.
-        is_pending = case((is_pending, 1), else_=0) == 1
-        pending = rows.where(queue.table.id.between(backlog.lowest_id, backlog.highest_id), is_pending)
-    else:
-        pending = rows.where(is_pending).order_by(c.job_due_at).limit(MOST_ROWS)
-    return [pending, rows.where(in_state(c, RUNNING), *ours).limit(MOST_ROWS)]
+def _times_of(queue: Queue, state: str) -> Query:
+    c = queue.table.c
+    return select(c.job_scheduled_for, c.job_due_at).where(in_state(c, state), *queue.among_jobs([queue.spec.name]))
 
 
-def _late_among(transaction: Transaction, spec: Spec, rows: Query, cutoff: datetime) -> Overdue:
+def _late_among(transaction: Transaction, spec: Spec, rows: Query, cutoff: datetime) -> Backlog:
     first = rows.subquery().c
     instant, is_late = first.job_scheduled_for, first.job_scheduled_for < cutoff
     # A new row has no instant yet. Unless a schedule will give it one, that is its due time after the job's delay.
     if not (spec.schedules_new_rows and (spec.repeat or spec.recurrence)):
         is_late |= instant.is_(None) & (first.job_due_at < cutoff - (spec.delay or timedelta(0)))
-    late = select(func.count(), func.max(func.coalesce(instant, first.job_due_at))).where(is_late).subquery().c
-    number, newest = transaction.execute(select(late[0], Clamped(late[1]))).one()
-    return Overdue(min(number, MOST_ROWS), newest)
+    late_instant = case((is_late, func.coalesce(instant, first.job_due_at)))
+    found = select(func.count(), func.count(case((is_late, 1))), func.max(late_instant)).subquery().c
+    number, late, newest = transaction.execute(select(found[0], found[1], Clamped(found[2]))).one()
+    return Backlog(number, Overdue(min(late, MOST_ROWS), newest))
 
 
 def _records(transaction: Transaction, queue: Queue, cutoff: datetime) -> Overdue:

@@ -39,10 +39,9 @@ def statuses(
 
 def overdue_now(transaction: Transaction, queue: Queue) -> Overdue:
     jobs = transaction.tables.jobs
-    plan = transaction.execute(select(jobs).where(jobs.c.name == queue.spec.name)).first()
-    return overdue.find(
-        transaction, queue, _as_plan(plan), overdue.backlog(transaction, queue), transaction.read_clock()
-    )
+    plan = _as_plan(transaction.execute(select(jobs).where(jobs.c.name == queue.spec.name)).first())
+    now = transaction.read_clock()
+    return overdue.find(transaction, queue, plan, overdue.backlog(transaction, queue, plan, now), now)
 
 
 def backlog_by_tenant(
@@ -58,7 +57,7 @@ def backlog_by_tenant(
 
 
 def _status(transaction: Transaction, queue: Queue, plan: Any, workers: int, now: datetime, cap: int) -> JobStatus:
-    backlog = overdue.backlog(transaction, queue)
+    backlog = overdue.backlog(transaction, queue, _as_plan(plan), now)
     figures = _figures(queue.table, cap, pending_cap=0 if backlog else cap)  # A backlog has been counted already.
     pending, running, failed, oldest, last_done = transaction.execute(figures, {"dp_job": queue.spec.name}).one()
     if queue.spec.recurrence:

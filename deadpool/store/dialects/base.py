@@ -90,7 +90,7 @@ class Dialect:
     has_one_writer = False
     """Whether a write locks the whole database."""
     has_slow_lookups = False
-    """Whether finding rows through an index costs several times as much as reading a range of the primary key."""
+    """Whether reading a column that an index lacks costs several times as much as reading the index, in any order."""
 
     # Connections
 
@@ -286,6 +286,13 @@ class Dialect:
     def index_tiebreak(self, table: Table) -> list[Column[Any]]:
         """The columns by which rows that are equal in an index can be ordered at no cost."""
         return []
+
+    def reading_in_key_order(self, connection: Connection, rows: Query, id: Column[Any], most: int) -> Query:
+        """A query for the `most` rows that an index gives, which does not jump all over the table to fetch them.
+
+        It may have further rows that meet the same conditions.
+        """
+        return rows
 
     def walks_keys_for_ties(self) -> bool:
         """Whether the planner may read the whole primary key to put rows that are equal in an index in its order."""

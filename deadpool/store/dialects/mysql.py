@@ -16,10 +16,12 @@ from sqlalchemy import (
     String,
     Table,
     bindparam,
+    case,
     cast,
     delete,
     func,
     insert,
+    select,
 )
 from sqlalchemy.dialects import mysql
 from sqlalchemy.exc import DBAPIError, OperationalError
@@ -31,6 +33,8 @@ from deadpool.store.dialects.base import MOST, Backend, Dialect, Home, Query, Re
 from deadpool.store.dialects.drivers import mysql_errno
 
 MOST_PAGES = 16
+IDS_FOR_EACH_ROW = 3
+"""A range of ids is read only if it is at most this many times as long as the number of rows that are wanted."""
 _SERVER = "concat(@@hostname, ':', @@port)"
 STATEMENT_LOGGING = (
     "the server has binlog_format = STATEMENT, under which it refuses the READ COMMITTED writes that claims need; "
@@ -138,6 +142,16 @@ class Mysql(Dialect):
 
     def index_tiebreak(self, table: Table) -> list[Column[Any]]:
         return list(table.primary_key)
+
+    def reading_in_key_order(self, connection: Connection, rows: Query, id: Column[Any], most: int) -> Query:
+        found = rows.with_only_columns(id.label("dp_id")).subquery()
+        if isinstance(id.type, Integer) and rows.whereclause is not None:
+            number, low, high = connection.execute(select(func.count(), func.min(*found.c), func.max(*found.c))).one()
+            if number and high - low < IDS_FOR_EACH_ROW * number:
+                # Inside a CASE, so that the planner cannot choose the other index.
+                return select(*rows.selected_columns).where(id.between(low, high), case((rows.whereclause, 1)) == 1)
+        ids = select(found).order_by(found.c.dp_id).limit(most).subquery()  # Without a limit, the order is dropped.
+        return select(*rows.selected_columns).join_from(ids, id.table, id == ids.c.dp_id)
 
     def upsert(self, table: Table, *, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()) -> Executable:
         statement = mysql.insert(table)

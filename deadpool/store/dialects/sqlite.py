@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import URL, Column, Connection, Engine, Table, Update, event
+from sqlalchemy import URL, Column, Connection, Engine, Table, Update, event, select
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.sql import Executable
@@ -108,6 +108,11 @@ class Sqlite(Dialect):
 
     def due_time_repair(self, table: Table, id: Column[Any], update: Update) -> DueTimeRepair | None:
         return TextDueTimes(table, id, update) if table.dialect_options["sqlite"]["with_rowid"] else None
+
+    def reading_in_key_order(self, connection: Connection, rows: Query, id: Column[Any], most: int) -> Query:
+        if id.type.compile(sqlite.dialect()) != "INTEGER":  # Only such a key orders the table itself.
+            return rows
+        return select(*rows.selected_columns).where(id.in_(rows.with_only_columns(id).correlate(None)))
 
     def upsert(self, table: Table, *, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()) -> Executable:
         return on_conflict(sqlite.insert(table), replace, add)

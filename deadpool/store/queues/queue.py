@@ -187,6 +187,8 @@ class Queue(ABC):
     """The time by which a failed row is listed."""
     lists_tenants_by_index = False
     """True once the table is found to have the optional index on each tenant's finished rows."""
+    has_deadline_index = False
+    """True once the table is found to have the optional index that holds both of a pending row's times."""
 
     @abstractmethod
     def registered_table(self, transaction: Transaction) -> Registered:

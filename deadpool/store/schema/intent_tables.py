@@ -7,10 +7,12 @@ from sqlalchemy import inspect, select
 from sqlalchemy.engine import Inspector
 
 from deadpool.model.errors import SetupError
-from deadpool.model.intent import indexes_of, job_columns
+from deadpool.model.intent import PENDING, indexes_of, job_columns
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.queues.intents import IntentQueue
+from deadpool.store.queues.table import count_up_to, in_state
 
+LONG_BACKLOG = 20_000
 BYPASS = "give the worker's role BYPASSRLS, or a policy of its own with USING (true)"
 
 
@@ -23,6 +25,8 @@ def check(transaction: Transaction, queue: IntentQueue) -> list[str]:
     queue.ids_are_unique = primary == [id]
     named = {tuple(each["column_names"]): each["name"] for each in inspector.get_indexes(table.name, schema)}
     present, wanted = [tuple(primary), *named], indexes_of(queue.mapper, attrgetter("name"))
+    for_deadline = (*wanted[0].columns, "job_scheduled_for")
+    queue.has_deadline_index = for_deadline in present
     if queue.streams:
         queue.streams.index = named.get(wanted[-1].columns)
     if queue.tenant_column is not None:
@@ -36,6 +40,11 @@ def check(transaction: Transaction, queue: IntentQueue) -> list[str]:
     ]
     if not any(columns[:1] == (id,) for columns in present):
         warnings.append(f"has no index that starts with {id}, so every write will slow down as it grows; add one")
+    if queue.spec.deadline and not queue.has_deadline_index and _has_slow_backlog(transaction, queue):
+        warnings.append(
+            f"has {LONG_BACKLOG:,} or more pending rows, so checking the deadline is slow; "
+            f"add an index on ({', '.join(for_deadline)}) to its model"
+        )
     may_hide, _ = transaction.dialect.row_security(transaction.connection, table.table)
     if may_hide:
         warnings.append(f"has row-level security, and rows that it hides from the worker will never run; {BYPASS}")
@@ -51,6 +60,13 @@ def wholly_hidden(transaction: Transaction, queues: Iterable[IntentQueue]) -> li
             hidden = f"row-level security hides every row of {table.fullname} from the worker"
             problems.append(f"{queue.spec.name}: {hidden}; {BYPASS}")
     return problems
+
+
+def _has_slow_backlog(transaction: Transaction, queue: IntentQueue) -> bool:
+    if not transaction.dialect.has_slow_lookups:
+        return False
+    pending = select(queue.table.id).where(in_state(queue.table.c, PENDING), *queue.table.in_stage)
+    return bool(transaction.execute(select(count_up_to(pending, LONG_BACKLOG))).scalar() == LONG_BACKLOG)
 
 
 def _check_columns(inspector: Inspector, queue: IntentQueue, schema: str | None) -> None:
