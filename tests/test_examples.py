@@ -36,9 +36,11 @@ def test_the_quickstart_repeats_retries_times_out_and_shares_rows(release):
 
 
 @pytest.mark.parametrize(("example", "tests"), [("billing", 7), ("webhooks", 5)])
-def test_an_example_passes_its_own_tests(python_m, monkeypatch, example, tests):
+def test_an_example_passes_its_own_tests(python_m, monkeypatch, kind, example, tests):
     monkeypatch.chdir(EXAMPLES / example)
-    assert f"{tests} passed" in python_m("pytest", "-q", "-p", "no:cacheprovider", ".")
+    monkeypatch.setenv("DEADPOOL_TEST_KIND", kind)
+    on_server = [] if kind == "sqlite" else ["--noconftest", "-p", "tests.support.example_database"]
+    assert f"{tests} passed" in python_m("pytest", "-q", "-p", "no:cacheprovider", *on_server, ".")
 
 
 def test_the_month_end_example_passes_its_own_tests(python_m, release, monkeypatch):

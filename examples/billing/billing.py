@@ -6,7 +6,7 @@ An invoice goes through the stages render, charge and mail. Each is a job, with 
 from datetime import date, timedelta
 from typing import Protocol
 
-from sqlalchemy import ForeignKey, String, UniqueConstraint
+from sqlalchemy import ForeignKey, Index, String, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from deadpool import CatchUp, Daily, Deadline, Intent, IntentJob, Job, Monthly, Retry, Run, Schedule, Snooze, Stage
@@ -20,6 +20,8 @@ class Base(DeclarativeBase):
 
 class Subscription(Intent, Base):
     __tablename__ = "subscriptions"
+    # Keeps the check of Renew's deadline quick, however many subscriptions there are.
+    __table_args__ = (Index("ix_subscriptions_job_deadline", "job_state", "job_due_at", "job_scheduled_for"),)
     id: Mapped[int] = mapped_column(primary_key=True)
     day: Mapped[int]
     zone: Mapped[str] = mapped_column(String(64))

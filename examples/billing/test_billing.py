@@ -38,8 +38,8 @@ def provider():
 
 
 @pytest.fixture
-def sim(provider):
-    with Simulation(jobs(provider), start=START, raise_errors=False) as sim:
+def sim(provider, database):
+    with Simulation(jobs(provider), start=START, database=database, raise_errors=False) as sim:
         provider.now = lambda: sim.now
         yield sim
 

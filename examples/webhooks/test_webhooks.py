@@ -42,8 +42,8 @@ def server(monkeypatch):
 
 
 @pytest.fixture
-def sim(server):
-    with Simulation([Deliver()], start=START, raise_errors=False) as sim:
+def sim(server, database):
+    with Simulation([Deliver()], start=START, database=database, raise_errors=False) as sim:
         with sim.session() as session, session.begin():
             session.add_all(Endpoint(id=id, url=f"http://127.0.0.1:{server.server_port}/{id}") for id in (1, 2, 3))
         yield sim
