@@ -60,15 +60,22 @@ class Prefetch:
     rows: dict[Claim, Any] = field(default_factory=dict)
     """Those that have not been used."""
     used: int = 1
+    ready_at: float | None = None
+    """When the read ended. On a crowded machine, a read of one row takes as long as a read of many."""
     last_used_at: float | None = None
 
     def next_size(self, now: float) -> int:
-        """How many rows the next prefetch should read: not so many more than this one that a wrong guess is costly."""
+        """How many rows the next prefetch should read.
+
+        It grows by steps, so that a wrong guess is cheap, and shrinks by steps, since one stall says little.
+        """
         if self.last_used_at is None:  # Only one attempt has started since, so go by the wait for the next.
-            return 4 if now - self.read_at < USE_WITHIN / 2 else 1
-        if not self.rows and self.used < self.size:  # It ran out of claims, which says nothing about the pace.
-            return self.size
-        return int(min(self.used * USE_WITHIN / max(self.last_used_at - self.read_at, 1e-6), 4 * self.size, MOST_ROWS))
+            usable = 4.0 if now - (self.ready_at or self.read_at) < USE_WITHIN / 2 else 1.0
+        elif not self.rows and self.used < self.size:  # It ran out of claims, which says nothing about the pace.
+            usable = self.size
+        else:
+            usable = self.used * USE_WITHIN / max(self.last_used_at - self.read_at, 1e-6)
+        return int(min(max(usable, self.size / 2), 4 * self.size, MOST_ROWS))
 
 
 class Loader:
@@ -89,6 +96,7 @@ class Loader:
         self._waiting: dict[Claim, tuple[Any, float] | None] = {}
         """For each attempt that waits for another's read: its row and when that was read, once it has been."""
         self._latest = Prefetch(-math.inf, 1)
+        self._last_claim_size = 0
 
     def loads_eagerly(self) -> bool:
         mappers = self._mapper.self_and_descendants
@@ -96,13 +104,16 @@ class Loader:
 
     def expect(self, claims: Sequence[Claim]) -> None:
         self._expected.update(dict.fromkeys(claims))
+        self._last_claim_size = len(claims)
 
     def forget(self, claim: Claim) -> None:
         self._expected.pop(claim, None)
         self._latest.rows.pop(claim, None)
 
     def can_load_with_claim(self, is_batch: bool) -> bool:
-        """Whether an UPDATE can return whole objects, and those that must wait cannot take much memory."""
+        """Whether an UPDATE can return whole objects, and those that must wait will be neither large nor stale."""
+        if self._last_claim_size > self._latest.size:
+            return False
         mapper, table = self._mapper, self._table.table
         columns = [each.columns[0] for each in mapper.column_attrs if not each.deferred]
         is_one_table = mapper.polymorphic_on is None and all(getattr(each, "table", None) is table for each in columns)
@@ -209,7 +220,7 @@ class Loader:
                 with self._read_ended:
                     for each in self._waiting.keys() & waiting & rows.keys():
                         self._waiting[each] = rows.pop(each), read_at
-                    prefetch.rows = rows
+                    prefetch.rows, prefetch.ready_at = rows, ended
 
     def _load_alone(self, claims: Sequence[Claim], hold: Hold) -> dict[Claim, Exception]:
         def read(transaction: Transaction) -> None:
