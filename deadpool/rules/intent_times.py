@@ -37,11 +37,15 @@ def first_instant(spec: Spec, claim: Claim) -> Outcome:
     return Outcome(claim, PENDING, due_at=at, spent=False)
 
 
-def afresh(earlier: datetime, now: datetime, job: Spec | None) -> Position:
+def afresh(earlier: Claim, now: datetime, job: Spec | None) -> Position:
     """A row that starts again as new, for this job if that is known. Its key must differ from `earlier`'s."""
-    if now > earlier or (job and job.schedules_new_rows):
+    if now > earlier.scheduled_for or (job and job.recurrence):
         return Position(None, now)
-    return Position(earlier + TICK, now)
+    # It has run ahead of its instant, or the clock stands still, so as a new row it might get that instant again.
+    due_at = first_instant(job, replace(earlier, scheduled_for=now)).due_at if job and job.schedules_new_rows else now
+    if due_at is None or due_at > earlier.scheduled_for:
+        return Position(None, now)
+    return Position(earlier.scheduled_for + TICK, due_at)
 
 
 def may_be_too_late(spec: Spec, claim: Claim, now: datetime) -> bool:

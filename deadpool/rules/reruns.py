@@ -18,4 +18,4 @@ def after_request(spec: Spec, row: Claim, now: datetime, *, is_pending: bool, ha
     if is_pending and now + (spec.delay or timedelta(0)) < row.due_at and row.due_at not in PARKED_TIMES:
         # It keeps the wait that its retry or its snooze has asked for.
         return Position(max(now, row.scheduled_for + TICK), row.due_at)
-    return afresh(row.scheduled_for, now, spec)
+    return afresh(row, now, spec)

@@ -8,7 +8,7 @@ from sqlalchemy import create_engine, update
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
-from deadpool import Deadline, Deadpool, PolicyError, Priority, Retry, Unique
+from deadpool import Deadline, Deadpool, Every, PolicyError, Priority, Retry, Unique
 from tests.business.shop import Index, Invoice, Reindex, Step, add_rows
 from tests.support.app import Task, add, effects, rows, states
 from tests.support.databases import async_url
@@ -44,6 +44,21 @@ def test_a_row_that_has_run_runs_again_with_fresh_counts_and_key(simulate, engin
     edit(sim, job, "new")
     sim.advance(HOUR if ended == "pending" else seconds(0))
     assert [each[:2] for each in job.runs] == [(None, 1), ("new", 1)] and job.runs[0][2] != job.runs[1][2]
+
+
+@pytest.mark.parametrize("policy", [{"repeat": Every(HOUR)}, {"delay": HOUR}], ids=["repeat", "delay"])
+def test_a_row_that_was_run_ahead_of_its_instant_gets_a_fresh_key_for_that_same_time(simulate, engine, policy):
+    sim = simulate(job := Noting().using(**policy))
+    sim.advance(MINUTE)
+    add(engine, Task)
+    sim.advance(seconds(0))
+    sim.pool.retry(job, 1)
+    sim.advance(seconds(0))
+    edit(sim, job, "new")
+    sim.advance(58 * MINUTE)
+    assert len(job.runs) == 1
+    sim.advance(3 * MINUTE)
+    assert [each[0] for each in job.runs] == [None, "new"] and job.runs[0][2] != job.runs[1][2]
 
 
 def test_fifty_requests_within_the_delay_run_once(simulate, engine):

@@ -201,7 +201,7 @@ class Performer:
         assert isinstance(queue, IntentQueue)
         self._host.on_session(lambda: queue.move_to_stage(self._session, claim, stage))
         next_job = self._spec.job_of_stage(stage)
-        return Outcome(claim, DONE, moves_to=intent_times.afresh(claim.scheduled_for, self._clock.now(), next_job))
+        return Outcome(claim, DONE, moves_to=intent_times.afresh(claim, self._clock.now(), next_job))
 
     def _after_error(self, claim: Claim, error: BaseException, reason: str = ERROR) -> Outcome:
         outcome = failures.after_error(claim, error, self._clock.now(), reason)
