@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from sqlalchemy import ColumnElement, DateTime, Dialect, Enum, Integer, String, Text, TypeDecorator, Uuid, type_coerce
-from sqlalchemy.dialects import mysql
+from sqlalchemy.dialects import mysql, postgresql
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
@@ -183,6 +183,12 @@ def is_plain(type_: TypeEngine[Any]) -> bool:
         return False
     alike = any(all(isinstance(each, family) for each in variants) for family in (Integer, String, Uuid))
     return alike and getattr(type_, "native_uuid", True)
+
+
+def may_ignore_case(type_: TypeEngine[Any], backend: str) -> bool:
+    """Whether, on this database, it is citext or names a collation that is not binary."""
+    there = type_._variant_mapping.get(backend, type_)
+    return isinstance(there, postgresql.CITEXT) or getattr(there, "collation", None) not in (None, "C", "BINARY")
 
 
 def as_stored(type_: TypeEngine[Any], value: object, dialect: Dialect) -> object:

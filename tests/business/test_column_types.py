@@ -1,15 +1,17 @@
 """Streams, holds, reruns and stages on columns that are neither plain integers nor plain text."""
 
 import enum
+from collections import Counter
 from dataclasses import dataclass
 from decimal import Decimal
 from uuid import UUID
 
 import pytest
 from sqlalchemy import VARBINARY, BigInteger, Enum, Integer, LargeBinary, Numeric, String, TypeDecorator, Uuid, delete
+from sqlalchemy.dialects.postgresql import CITEXT
 from sqlalchemy.orm import DeclarativeBase, mapped_column
 
-from deadpool import CatchUp, Deadpool, Every, Intent, IntentJob, PolicyError, Stage
+from deadpool import CatchUp, Deadpool, Every, Intent, IntentJob, PolicyError, Quota, Stage
 from tests.business.shop import Invoice, Step, add_rows
 from tests.support.app import effects, states
 from tests.support.waiting import HOUR, MINUTE, START
@@ -162,3 +164,55 @@ def test_the_letter_case_of_a_stage_matters(simulate, shop):
     add_rows(shop, Invoice, {"stage": "Mail"}, {"stage": "mail"})
     sim.advance(MINUTE)
     assert effects(shop) == ["mail 2"]
+
+
+@pytest.fixture(params=["collation", "citext"])
+def caseless(request, engine, kind):
+    """A type of text in which letter case does not matter to the database."""
+    if request.param == "citext" and kind != "postgres":
+        pytest.skip("only PostgreSQL has citext")
+    if kind == "postgres":
+        with engine.begin() as connection:
+            options = "provider = icu, locale = 'und-u-ks-level2', deterministic = false"
+            connection.exec_driver_sql(f"CREATE COLLATION nocase ({options}); CREATE EXTENSION citext")
+    return CITEXT() if request.param == "citext" else String(9, collation=None if kind == "mysql" else "nocase")
+
+
+def test_tenants_keep_their_quotas_beside_others_that_differ_only_in_case(simulate, engine, caseless):
+    job, running, most = job_on(key_type=caseless, __tenant__="key"), Counter(), Counter()
+
+    class Limited(type(job)):
+        def quota(self, tenant, session):
+            return Quota(at_most=1)
+
+        def perform(self, row, run):
+            running[row.key] += 1
+            most[row.key] = max(most[row.key], running[row.key])
+            run.sleep(60 * row.id)
+            running[row.key] -= 1
+
+    create(engine, job, *enumerate("AaAAaAaa", 1))
+    simulate(Limited()).advance(HOUR)
+    assert (most, states(engine, job.model)) == ({"A": 1, "a": 1}, {"done": 8})
+
+
+def test_all_tenants_are_served_if_only_the_database_knows_that_case_does_not_matter(simulate, engine, caseless):
+    create(engine, job_on(key_type=caseless, __tenant__="key"), *enumerate("AaAAaAaa", 1))
+    simulate(job := job_on(key_type=String(9), __tenant__="key")).advance(MINUTE)
+    assert sorted(job.seen) == [*range(1, 9)]
+
+
+def test_streams_keep_their_order_beside_others_that_differ_only_in_case(simulate, engine, caseless):
+    job = job_on(key_type=caseless, __stream__="key")
+    ended = []
+
+    class Slow(type(job)):
+        def perform(self, row, run):
+            run.sleep(1800 if row.id == 1 else 60)
+            ended.append(row.id)
+
+    create(engine, job, (1, "A"))
+    (sim := simulate(Slow())).advance(MINUTE)
+    create(engine, job, (2, "a"), (3, "A"), (4, "b"), (5, "b"))
+    sim.advance(HOUR)
+    assert sorted(ended) == [1, 2, 3, 4, 5] and ended.index(1) < ended.index(3)

@@ -34,7 +34,7 @@ from sqlalchemy.engine import BindTyping
 from sqlalchemy.sql import Executable
 from sqlalchemy.types import TypeEngine
 
-from deadpool.model.column_types import is_plain
+from deadpool.model.column_types import is_plain, may_ignore_case
 from deadpool.model.intent import OTHER_STATES, PENDING
 from deadpool.model.policies import MOST_AT_ONCE
 from deadpool.store.dialects.base import MOST, Dialect, Query, Record, first_after, on_conflict, skipping_locked
@@ -71,6 +71,10 @@ class PostgresqlStatements(Dialect):
             ids = cast(cast(bindparam(parameter, type_=_IntegerList), Text), ARRAY(BigInteger))
         # Shown a long list, the planner would scan a table that it believes to be small.
         return id == any_(cast(select(ids).scalar_subquery(), ids.type))
+
+    def exactly(self, column: ColumnElement[Any]) -> list[ColumnElement[Any]]:
+        # Not for all text, since the planner takes the further condition to leave next to no rows.
+        return [column, cast(column, Text).collate("C")] if may_ignore_case(column.type, "postgresql") else [column]
 
     def equal_in_index_order(self, column: ColumnElement[Any], value: ColumnElement[Any]) -> list[ColumnElement[bool]]:
         # Told that it is equal, the planner drops it from the order, and may walk the primary key instead.
@@ -127,7 +131,7 @@ class PostgresqlStatements(Dialect):
     def candidates_of_many(
         self, due_of: Callable[[ColumnElement[Any]], Query], id: Column[Any], tenant: ColumnElement[Any]
     ) -> Query | None:
-        if not is_plain(tenant.type):
+        if not is_plain(tenant.type) or may_ignore_case(tenant.type, "postgresql"):
             return None
         lists = cast(bindparam("dp_tenants"), ARRAY(tenant.type)), cast(bindparam("dp_shares"), ARRAY(Integer))
         shares = (

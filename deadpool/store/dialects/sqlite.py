@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import URL, Column, Connection, Engine, Table, Update, event, select
+from sqlalchemy import URL, Column, ColumnElement, Connection, Engine, Table, Update, event, select
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.sql import Executable
 
+from deadpool.model.column_types import may_ignore_case
 from deadpool.store.dialects import drivers
 from deadpool.store.dialects.base import Cut, Dialect, DueTimeRepair, Query, Undo, Watch, on_conflict
 from deadpool.store.dialects.sqlite_due_times import TextDueTimes
@@ -108,6 +109,9 @@ class Sqlite(Dialect):
 
     def due_time_repair(self, table: Table, id: Column[Any], update: Update) -> DueTimeRepair | None:
         return TextDueTimes(table, id, update) if table.dialect_options["sqlite"]["with_rowid"] else None
+
+    def exactly(self, column: ColumnElement[Any]) -> list[ColumnElement[Any]]:
+        return [column, column.collate("BINARY")] if may_ignore_case(column.type, "sqlite") else [column]
 
     def reading_in_key_order(self, connection: Connection, rows: Query, id: Column[Any], most: int) -> Query:
         if id.type.compile(sqlite.dialect()) != "INTEGER":  # Only such a key orders the table itself.

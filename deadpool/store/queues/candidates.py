@@ -40,7 +40,13 @@ def read(
         value = queue.split_value(demand)
         query = _built(_of_null if value is None else _of_one, queue, request)
         found[demand] = queue.table.lock_first(transaction, query, shares[demand], common | {"dp_split": value})
-    return found
+    return _each_row_once(found) if queue.tenant_column is not None and len(found) > 1 else found
+
+
+def _each_row_once(found: Mapping[Demand, Sequence[Record]]) -> dict[Demand, Sequence[Record]]:
+    """Two tenants are offered the same rows if the database compares them more loosely than the model says."""
+    first = {row[0]: demand for demand, rows in reversed(list(found.items())) for row in rows}
+    return {demand: [row for row in rows if first[row[0]] is demand] for demand, rows in found.items()}
 
 
 def claiming_at_once(queue: "Queue") -> Update | None:

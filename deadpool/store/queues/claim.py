@@ -40,7 +40,7 @@ def _in_steps(transaction: Transaction, queue: "Queue", request: ClaimRequest, e
     locked = limits.lock(transaction, request.demands)
     allowance = limits.count(transaction, queue, request.demands)
     now = allowance.now
-    heads = queue.streams.unpark_under_lock(transaction, ended_streams, now) if queue.streams else set()
+    heads = queue.streams.unpark_under_lock(transaction, ended_streams, now) if queue.streams else {}
 
     shares = queue.share(request, allowance)
     rows = candidates.read(transaction, queue, request, shares, now)

@@ -167,7 +167,7 @@ class IntentQueue(Queue):
             claim.stream = row.dp_stream
         return claim
 
-    def must_wait(self, transaction: Transaction, candidates: list[Claim], known_heads: set[Any]) -> list[Claim]:
+    def must_wait(self, transaction: Transaction, candidates: list[Claim], known_heads: dict[Any, Any]) -> list[Claim]:
         return self.streams.park_those_behind(transaction, candidates, known_heads) if self.streams else []
 
     def among_jobs(self, jobs: Sequence[str]) -> list[ColumnElement[bool]]:

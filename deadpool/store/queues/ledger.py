@@ -95,7 +95,7 @@ class LedgerQueue(Queue):
     def claim_parameters(self, now: datetime) -> dict[str, Any]:
         return {"dp_now": now}
 
-    def must_wait(self, transaction: Transaction, candidates: list[Claim], known_heads: set[Any]) -> list[Claim]:
+    def must_wait(self, transaction: Transaction, candidates: list[Claim], known_heads: dict[Any, Any]) -> list[Claim]:
         return duplicates.repeated(candidates)
 
     def skip_unclaimed(

@@ -139,7 +139,7 @@ class Queue(ABC):
         return {}
 
     @abstractmethod
-    def must_wait(self, transaction: Transaction, candidates: list[Claim], known_heads: set[Any]) -> list[Claim]:
+    def must_wait(self, transaction: Transaction, candidates: list[Claim], known_heads: dict[Any, Any]) -> list[Claim]:
         """The candidates that another row keeps from being claimed: their duplicate, or one ahead in their stream."""
 
     def skip_unclaimed(

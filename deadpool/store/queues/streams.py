@@ -6,7 +6,7 @@ worker that dies in between, and for rows that the application deletes or takes 
 """
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -75,11 +75,11 @@ class StreamRows:
         return heads
 
     def park_those_behind(
-        self, transaction: Transaction, locked: Sequence[Claim], known_heads: Collection[Any] = ()
+        self, transaction: Transaction, locked: Sequence[Claim], known_heads: Mapping[Any, Any]
     ) -> list[Claim]:
-        """`known_heads` are the ids of the rows that this transaction has already found to be first."""
+        """`known_heads` has, for some streams, the id of the row that this transaction has already found to be next."""
         table, c = self._table, self._table.c
-        in_doubt = {each.stream for each in locked if each.id not in known_heads}
+        in_doubt = {each.stream for each in locked if known_heads.get(each.stream) != each.id}
         if behind := behind_another(locked, self.heads(transaction, in_doubt)):
             own_time = Clamped(func.coalesce(c.job_scheduled_for, c.job_due_at))
             # In two statements, since MySQL would let one assignment see the other's result.
@@ -119,15 +119,16 @@ class StreamRows:
         if set(streams) - {None}:
             self._queue.database.write(lambda each: self.unpark_under_lock(each, streams, self._lock(each)))
 
-    def unpark_under_lock(self, transaction: Transaction, streams: Collection[Any], now: datetime) -> set[Any]:
-        """Returns the ids of the rows whose turn it is."""
+    def unpark_under_lock(self, transaction: Transaction, streams: Collection[Any], now: datetime) -> dict[Any, Any]:
+        """Returns, for each stream that may move on, the id of the row whose turn it is."""
         if len(streams) == 1 and None not in streams:  # A busy stream waits for each statement, so it gets only one.
-            found = transaction.execute(self._locking_head, {"dp_stream_0": next(iter(streams))}).all()
+            (stream,) = streams
+            found = transaction.execute(self._locking_head, {"dp_stream_0": stream}).all()
             self._make_locked_rows_due(transaction, found, now)
-            return {id for id, state, _ in found if state == PENDING}
-        if ids := [head.id for head in self.heads(transaction, streams).values() if head.is_pending]:
-            self._make_due(transaction, ids, now)
-        return set(ids)
+            return {stream: found[0][0]} if found and found[0].job_state == PENDING else {}
+        if ids := {stream: head.id for stream, head in self.heads(transaction, streams).items() if head.is_pending}:
+            self._make_due(transaction, list(ids.values()), now)
+        return ids
 
     def sweep(self, after: Any) -> Any:
         """Note the streams of one page that are waiting for nothing. Returns where the next page starts, or None."""
@@ -190,7 +191,7 @@ class StreamRows:
             scheduled = [row for row in rows if row.job_scheduled_for or not queue.spec.schedules_new_rows]
             claims = [queue.to_claim(row, "", now) for row in scheduled]
             streams = set(list(dict.fromkeys(each.stream for each in claims))[:STREAMS_AT_ONCE])
-            return len(self.park_those_behind(transaction, [each for each in claims if each.stream in streams]))
+            return len(self.park_those_behind(transaction, [each for each in claims if each.stream in streams], {}))
 
         return queue.database.write(write)
 
