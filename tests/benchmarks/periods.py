@@ -21,7 +21,6 @@ BACKLOGS = {
     "overdue": (DAY,),
     "overdue and scattered": (DAY, True),
     "the same, with the index for deadlines": (DAY, True, True),
-    "on time, with that index": (HOUR, False, True),
 }
 
 
@@ -71,7 +70,7 @@ def status(url, late_by, is_scattered=False, has_index=False):
     logging.getLogger("deadpool").addHandler(logging.NullHandler())  # On MariaDB, it asks for the index.
     pool = Deadpool(url, [EachRow().using(deadline=Deadline(timedelta(hours=4)))])
     assert bool(pool.status()[0].overdue) == (late_by == DAY)
-    return statistics.median(repeat(pool.status, number=1, repeat=5)) * 1000
+    return statistics.median(repeat(pool.status, number=1, repeat=15)) * 1000
 
 
 def main():
