@@ -68,6 +68,8 @@ class Soak:
             self.feed(rows * number // faults - self.fed.total())
             fault()
             self.faults[fault.__name__] += 1
+            if number % 50 == 0:
+                print(f"{time.strftime('%X')}: {number} of {faults} faults, {self.fed.total():,} rows", flush=True)
 
     def feed(self, count):
         before, tenth = self.effects_so_far(), count // 10
