@@ -18,6 +18,18 @@ def of(outcomes: Sequence[Outcome]) -> list[RowValues]:
     return [row for each in outcomes if each.changes for row in each.changes.added]
 
 
+def split(outcomes: Sequence[Outcome], own: Table) -> tuple[list[RowValues], list[RowValues]]:
+    """The added rows that go before the UPDATE of the jobs' own rows, and those that go after it.
+
+    An edit may refer to a row of a parent table. Any other row may depend on the edit, by a constraint or a trigger.
+    """
+    rows = of(outcomes)
+    if not rows or not any(each.changes and each.changes.own for each in outcomes):
+        return rows, []
+    is_parent = grouped(rows, lambda row: row.columns.table in _ancestors(own))
+    return is_parent.get(True, []), is_parent.get(False, [])
+
+
 def write(transaction: Transaction, rows: Sequence[RowValues]) -> None:
     """Parents go first, and each table's rows in their order."""
     by_table, can_return = grouped(rows, attrgetter("columns.table")), transaction.connection.dialect.insert_returning
@@ -30,6 +42,15 @@ def write(transaction: Transaction, rows: Sequence[RowValues]) -> None:
 def topics(outcomes: Sequence[Outcome]) -> set[int]:
     """The topics of the intents that these outcomes add."""
     return {row.columns.topic for row in of(outcomes)} - {None}
+
+
+@functools.lru_cache
+def _ancestors(table: Table) -> set[Table]:
+    found: set[Table] = set()
+    newest = {table}
+    while newest := {key.referred_table for each in newest for key in each.foreign_key_constraints} - found - {table}:
+        found |= newest
+    return found
 
 
 @functools.lru_cache

@@ -14,8 +14,8 @@ from decimal import Decimal
 from typing import Any, NamedTuple, cast
 from uuid import UUID
 
-from sqlalchemy import JSON, Column, ColumnDefault, Dialect, Table, TypeDecorator, bindparam
-from sqlalchemy.orm import InstanceState, Mapper, Session
+from sqlalchemy import JSON, Column, ColumnDefault, Dialect, Table, TypeDecorator, UniqueConstraint, bindparam
+from sqlalchemy.orm import MANYTOONE, InstanceState, Mapper, Session
 from sqlalchemy.orm.attributes import instance_dict, instance_state
 from sqlalchemy.types import TypeEngine
 
@@ -55,6 +55,9 @@ def read(session: Session, claims: Sequence[Claim], dialect: Dialect, *, may_add
         raise NeedsFlush
     try:
         edits = {claim: _model(state.mapper, dialect).edits(state, claim.row) for claim, state in own.items()}
+        # One row may take a value that another gives up, and only a flush writes them in the order of their ids.
+        if len(edits) > 1 and any(each and each[0].sets_unique_column for each in edits.values()):
+            raise NeedsFlush
         new_rows = [_model(state.mapper, dialect).new_row(state) for state in added]
         # Defaults come last, so that a counter's is seldom called for a row that is then flushed after all.
         changes = {claim: Changes(each[0].with_defaults(each[1]), ()) for claim, each in edits.items() if each}
@@ -99,6 +102,7 @@ class _Layout(NamedTuple):
 
     assignments: Assignments
     defaults: list[tuple[_Column, Any]]
+    sets_unique_column: bool
 
     def with_defaults(self, given: list[Any]) -> RowValues:
         for column, default in self.defaults:
@@ -125,7 +129,10 @@ class _Model:
         by_column: dict[object, _Column] = {each.column: each for each in self._of_table}
         properties = (each for each in mapper.column_attrs if len(each.columns) == 1)
         self._columns = {each.key: by_column[each.columns[0]] for each in properties if each.columns[0] in by_column}
-        fixed = {*table.primary_key, *mapper.primary_key}
+        # A flush may have to pass a change of these on to the rows that refer to them.
+        referred_to = (each.local_columns for each in mapper.relationships if each.direction is not MANYTOONE)
+        fixed = {*table.primary_key, *mapper.primary_key}.union(*referred_to)
+        self._unique = _under_unique_indexes(table) if isinstance(table, Table) else set()
         self._editable = {
             key: each
             for key, each in self._columns.items()
@@ -170,7 +177,8 @@ class _Model:
         if (layout := self._layouts.get((is_new, given))) is None:
             in_python, in_sql = _defaults([each for each in self._of_table if each not in given], is_new=is_new)
             assignments = Assignments(self._mapper, [*given, *(each for each, _ in in_python)], in_sql)
-            layout = self._layouts[is_new, given] = _Layout(assignments, in_python)
+            sets_unique_column = any(each.column in self._unique for each in given)
+            layout = self._layouts[is_new, given] = _Layout(assignments, in_python, sets_unique_column)
         return layout
 
 
@@ -195,6 +203,15 @@ def _defaults(
         else:
             in_sql[each.column] = default.arg
     return in_python, in_sql
+
+
+def _under_unique_indexes(table: Table) -> set[Column[Any]]:
+    """The columns whose change could break a unique index. A partial one's condition may be text, naming any column."""
+    indexes = [each for each in table.indexes if each.unique]
+    if any(name.endswith("_where") for each in indexes for name in each.dialect_kwargs):
+        return set(table.c)
+    constraints = [each for each in table.constraints if isinstance(each, UniqueConstraint)]
+    return set[Column[Any]]().union(*(each.columns for each in indexes), *(each.columns for each in constraints))
 
 
 def _is_kept_by_job(state: InstanceState[Any]) -> bool:

@@ -69,8 +69,8 @@ def write(
     """
     now, guarded = transaction.clock.now(), queue.table.guarded_state_change
     statement = guarded if lease_ran_out is None else guarded.where(lease_ran_out)
-    if rows := added_rows.of(outcomes):  # First, since an edit may refer to one of them.
-        added_rows.write(transaction, rows)
+    added_before, added_after = added_rows.split(outcomes, queue.table.table)
+    added_rows.write(transaction, added_before)
     alike = grouped(outcomes, _shape).values()
     for (ends_row, state, reason, edited, _), groups in grouped(alike, lambda group: _kind_of_update(group[0])).items():
         parameters = [_parameters(group, is_recovery=lease_ran_out is not None) for group in groups]
@@ -82,6 +82,7 @@ def write(
         claims = [each.claim for group in groups for each in group]
         if written < len(claims) and written + count_deleted(claims) != len(claims):
             raise ClaimLost
+    added_rows.write(transaction, added_after)
     attempt_history.write(transaction, queue, outcomes, now)
     if queue.tenant_column is not None:
         queue.holds.add_for(transaction, outcomes)
