@@ -56,6 +56,8 @@ class DemandResult:
     free_at: datetime | None = None
     """When a rate that stopped it will let it through again."""
     claimed: int = 0
+    lacks_slot: bool = False
+    """Whether the job's `concurrency` has stopped it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,10 +101,11 @@ def share_among_tenants(request: ClaimRequest, allowance: Allowance) -> dict[Dem
 
 
 def choose_oldest_first(request: ClaimRequest, allowance: Allowance, candidates: Candidates) -> list[list[Claim]]:
-    """Choose among several jobs' rows. Where jobs share a limit, the row that has waited longest gets its slot."""
+    """Choose among several jobs' rows. A shared slot goes to the highest priority, and then to the longest wait."""
     demands, attempts = {demand.spec.name: demand for demand in candidates}, []
-    oldest_first = sorted(itertools.chain(*candidates.values()), key=lambda claim: (claim.due_at, claim.id))
-    for claim in _with_one_recovered(oldest_first):
+    claims = itertools.chain(*candidates.values())
+    in_order = sorted(claims, key=lambda claim: (-demands[claim.job].spec.priority, claim.due_at, claim.id))
+    for claim in _with_one_recovered(in_order):
         if allowance.slots(demands[claim.job].spec):
             allowance.count(demands[claim.job], 1)
             attempts.append([claim])
@@ -133,7 +136,8 @@ def results(
         job_is_full = not allowance.for_job(demand.spec)
         blocked = job_is_full or not allowance.for_tenant(demand)
         free_at = allowance.free_at(demand) if blocked else None
-        return DemandResult(not blocked, had_turn, blocked, job_is_full, free_at, allowance.claimed[demand])
+        claimed, lacks_slot = allowance.claimed[demand], not allowance.slots(demand.spec)
+        return DemandResult(not blocked, had_turn, blocked, job_is_full, free_at, claimed, lacks_slot)
 
     return {demand: result(demand) for demand in request.demands}
 

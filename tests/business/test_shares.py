@@ -10,7 +10,7 @@ import pytest
 from deadpool import AtMost, Deadpool, IntentJob, Job, Priority, Quota, Rate, Snooze
 from tests.support.app import Message, Task, add, states
 from tests.support.scripted import Each, Scripted
-from tests.support.waiting import DAY, HOUR, MINUTE, PATIENCE, START, reaches, until
+from tests.support.waiting import DAY, HOUR, MINUTE, PATIENCE, START, reaches, seconds, until
 
 
 class Send(IntentJob[Message]):
@@ -104,6 +104,28 @@ def test_weights_give_shares_and_a_tenant_alone_gets_everything(make_pool, engin
     assert 3.6 <= shares[1] / shares[2] <= 4.4 and len(job.sent) == (250 if "rate" in policy else 2 * count)
 
 
+class Capped(Send):
+    def quota(self, tenant, session):
+        return Quota(weight=4 if tenant % 2 else 1, at_most=5)
+
+
+def test_weights_hold_under_an_at_most_that_only_rows_waiting_for_a_thread_would_reach(simulate, engine):
+    sim = simulate(job := Capped(lambda message, run: run.sleep(0.125)))
+    for account in range(8):
+        add(engine, Message, 150, account=account)
+    sim.advance(seconds(8))
+    shares = Counter(account % 2 for account, _ in job.sent[100:600])
+    assert 3.6 <= shares[1] / shares[0] <= 4.4 and len(job.sent) >= 8 * 10 / 0.125
+
+
+def test_a_heavy_tenant_that_is_running_all_that_it_may_holds_no_other_up(simulate, engine):
+    sim = simulate(job := Capped(lambda message, run: run.sleep(600 if message.account == 1 else 0.125)))
+    add(engine, Message, 10, account=1)
+    add(engine, Message, 30, account=2)
+    sim.advance(seconds(2))
+    assert Counter(account for account, _ in job.sent) == {1: 5, 2: 30}
+
+
 class Ping(Job):
     """It is async, and so needs no thread."""
 
@@ -146,6 +168,32 @@ def test_a_backlog_of_high_priority_goes_first_and_equals_take_turns(simulate):
         sim.pool.submit_many(each, [None] * 20)
     sim.advance(HOUR)
     assert (order[40:], Counter(order[:20])) == (["low"] * 20, {"a": 10, "b": 10})
+
+
+@pytest.mark.parametrize("urgent_is_intent", [False, True])
+def test_a_shared_slot_goes_to_the_higher_priority(make_pool, engine, urgent_is_intent):
+    order, limit = [], AtMost(1, key="smtp")
+    note = lambda *both: order.append(both[-1].job)  # noqa: E731
+    news = Scripted(*[note] * 10).using(name="news", concurrency=limit)
+    reset = Each(note) if urgent_is_intent else Scripted(*[note] * 10)
+    pool = make_pool(news, reset := reset.using(name="reset", concurrency=limit, priority=Priority(1)))
+    pool.submit_many(news, [None] * 10)
+    if urgent_is_intent:
+        add(engine, Task, 10)
+    else:
+        pool.submit_many(reset, [None] * 10)
+    pool.drain()
+    assert order == ["reset"] * 10 + ["news"] * 10
+
+
+def test_a_higher_priority_that_waits_for_its_rate_leaves_the_shared_slot_to_others(simulate, engine):
+    limit = AtMost(1, key="smtp")
+    reset = Each().using(concurrency=limit, priority=Priority(1), rate=Rate(1, DAY))
+    sim = simulate(reset, news := Scripted(*[lambda run: None] * 3).using(concurrency=limit))
+    add(engine, Task, 3)
+    sim.pool.submit_many(news, [None] * 3)
+    sim.advance(MINUTE)
+    assert (len(reset.seen), len(news.runs)) == (1, 3)
 
 
 def test_a_job_may_have_attributes_of_its_own_by_the_new_names(make_pool, caplog):

@@ -41,6 +41,7 @@ class Fared(NamedTuple):
     """Whether a rule of the job's could be why the claim got nothing."""
     needs_upkeep: bool = False
     """Whether more is to be done to its rows, even if it has no room to claim any."""
+    lacks_slot: bool = False
 
 
 class Claimer:
@@ -66,6 +67,8 @@ class Claimer:
             if isinstance(job.queue, IntentQueue) and job.queue.tenant_column is not None
         }
         """Each belongs to its job's claim, while one is under way."""
+        sharing = (job for job in jobs.values() if job.spec.shared_key)
+        self._by_shared_key = grouped(sharing, lambda job: job.spec.shared_key)
         self._turn_numbers = itertools.count(1)
         self.held_back = False
         """Whether a job with due rows is waiting for something that will pass, such as an outage."""
@@ -101,6 +104,9 @@ class Claimer:
                 left := [job for job in jobs if job.may_have_scheduled_run and job not in ordinary]
             ):
                 of_reserve |= capacity.portions_of_reserve(runner, left, self._clock.monotonic())
+        for job in [job for job in ordinary if self._leaves_slot_to_another(job, ordinary)]:
+            del ordinary[job]
+            job.due_since = None
         # Even with no thread free, a new occurrence must be checked against its limit, or overlaps would pile up.
         # Nor can upkeep wait, since other workers may have room for the rows that it frees.
         to_check = [
@@ -109,6 +115,15 @@ class Claimer:
             if job.may_have_new_rows and (job.spec.skip_on_overlap or job.upkeep.is_needed) and job not in of_reserve
         ]
         return dict.fromkeys(to_check, 0) | ordinary, of_reserve
+
+    def _leaves_slot_to_another(self, job: JobState, portions: Portions) -> bool:
+        """Whether a job of higher priority wants a slot under the same key. On one table, the claim sees to that."""
+        return any(
+            other.spec.priority > job.spec.priority
+            and other.queue.table is not job.queue.table
+            and (other in portions or other.is_claiming or (other.lacks_slot and not other.may_have_due_rows))
+            for other in self._by_shared_key.get(job.spec.shared_key, ())
+        )
 
     def _may_make_events(self, job: JobState) -> bool:
         is_held = self._events.queue.holds_back(job.spec.name)
@@ -151,6 +166,7 @@ class Claimer:
                 job.may_have_due_rows |= fared.has_more
             # A job with tenants stays blocked until every one of them has been tried.
             job.blocked = fared.blocked or (job in self.rotations and fared.has_more and job.blocked)
+            job.lacks_slot = fared.lacks_slot
             job.may_have_new_rows |= fared.needs_upkeep
             job.wake_by(fared.free_at)
             if fared.got_attempts:
@@ -196,6 +212,7 @@ class Claimer:
                 each.free_at,
                 may_leave,
                 result.parked > len(result.attempts),
+                each.lacks_slot,
             )
             for job, demand in demands.items()
             if (each := result.by_demand.get(demand))
@@ -203,9 +220,10 @@ class Claimer:
 
     def _claim_for_tenants(self, job: JobState, attempts: int) -> Fared:
         rotation, rows = self.rotations[job], _most_rows(job, attempts)
-        demands = rotation.next_demands(rows)
+        demands, had_rows_waiting = rotation.next_demands(rows), bool(job.line.waiting)
         result, got_any = self._claim(job, demands, rows, attempts, False) if demands else (NOTHING_CLAIMED, False)
-        has_more, fared = rotation.note(result.by_demand, got_any), result.by_demand.values()
+        has_more = rotation.note(result.by_demand, got_any, had_rows_waiting=had_rows_waiting)
+        fared = result.by_demand.values()
         free_at = min(filter(None, (*(each.free_at for each in fared), rotation.first_free_at())), default=None)
         blocked = any(each.blocked for each in fared)
         return Fared(
@@ -215,6 +233,7 @@ class Claimer:
             free_at,
             self._may_leave_due_rows(job, got_any),
             result.parked > len(result.attempts),
+            any(each.lacks_slot for each in fared),
         )
 
     def _may_leave_due_rows(self, job: JobState, got_any: bool) -> bool:

@@ -25,6 +25,8 @@ class JobState:
         """Since when, on the monotonic clock, it has had rows that only this worker's room keeps from starting."""
         self.blocked = False
         """Whether a limit stopped its last claim."""
+        self.lacks_slot = False
+        """Whether that limit was its `concurrency`."""
         self.wake_at: datetime | None = None
         """When its next row that we know of falls due."""
         self.last_turn = 0
