@@ -1,17 +1,20 @@
 """What a request to run an intent again does to its row."""
 
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from deadpool.model.claim import Claim, Position
 from deadpool.model.spec import Spec
 from deadpool.rules.deadlines import has_expired
 from deadpool.rules.intent_times import afresh
-from deadpool.rules.streams import PARKED_TIMES
+from deadpool.rules.streams import PARKED_AT, PARKED_TIMES
 from deadpool.schedules.instants import TICK
 
 
 def after_request(spec: Spec, row: Claim, now: datetime, *, is_pending: bool, has_started: bool) -> Position | None:
     """For a row that is not running. None if it is still to start, and so will see the edit anyway."""
+    if row.due_at == PARKED_AT:
+        row = replace(row, due_at=row.scheduled_for)  # As it will be once it is unparked.
     if is_pending and not has_started and not has_expired(spec, row, now):
         return None
     assert row.due_at is not None

@@ -9,7 +9,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 from deadpool import Deadline, Deadpool, Every, PolicyError, Priority, Retry, Unique
-from tests.business.shop import Index, Invoice, Reindex, Step, add_rows
+from tests.business.shop import Deliver, Index, Invoice, Reindex, Step, add_rows, deliver_to
 from tests.support.app import Task, add, effects, rows, states
 from tests.support.databases import async_url
 from tests.support.scripted import Each, Scripted
@@ -152,6 +152,57 @@ def test_a_staged_row_goes_back_to_the_stage_of_the_job_that_is_named(simulate, 
     assert effects(shop) == ["render 1", "mail 1"] * 2
 
 
+@pytest.mark.parametrize("asked", [("render", "mail"), ("mail", "render"), ("render", "mail", "render")])
+def test_of_requests_that_name_different_stages_the_latest_counts(simulate, shop, asked):
+    sim = simulate(Step("render", "mail").using(delay=MINUTE), Step("mail").using(delay=MINUTE))
+    add_rows(shop, Invoice, {})
+    sim.advance(HOUR)
+    for job in asked:
+        sim.pool.rerun(job, 1)
+    sim.advance(HOUR)
+    assert effects(shop)[2:] == (["render 1", "mail 1"] if asked[-1] == "render" else ["mail 1"])
+
+
+@pytest.mark.parametrize(("state", "after"), [("pending", 0), ("running", 5), ("done", 20)])
+def test_a_cancel_withdraws_the_requests_that_came_before_it(simulate, engine, state, after):
+    sim = simulate(job := Noting(lambda task, run: run.sleep(600)))
+    add(engine, Task)
+    if after:
+        sim.advance(after * MINUTE)
+    runs = len(job.runs)
+    edit(sim, job, "new")
+    assert states(engine, Task) == {state: 1}
+    sim.pool.cancel(job, 1)
+    sim.advance(HOUR)
+    assert (len(job.runs), states(engine, Task)) == (runs, {"done" if state == "done" else "cancelled": 1})
+    edit(sim, job, "newer")
+    sim.advance(HOUR)
+    assert [each[0] for each in job.runs[runs:]] == ["newer"]
+
+
+@pytest.mark.parametrize("kind", ["postgres", "mysql"], indirect=True)
+def test_a_cancel_neither_waits_for_nor_withdraws_a_request_that_has_not_committed(make_pool, engine):
+    add(engine, Task)
+    (pool := make_pool(job := Each())).rerun(job, 1)
+    with Session(engine) as session, session.begin():
+        pool.rerun(job, 1, session=session)
+        pool.cancel(job, 1)
+    pool.drain()
+    assert job.seen == [1]
+
+
+def test_a_parked_row_that_is_past_its_deadline_does_not_absorb_a_request(simulate, shop):
+    job = Deliver(lambda row, run: 1 / (row.id - 1)).using(deadline=Deadline(HOUR, expire=True))
+    sim = simulate(job, raise_errors=False)
+    deliver_to(shop, 7, 7)
+    sim.advance(2 * HOUR)
+    sim.pool.rerun(job, 2)
+    sim.advance(MINUTE)
+    sim.pool.cancel(job, 1)
+    sim.advance(MINUTE)
+    assert job.seen == [1, 2]
+
+
 def edit_often(pool):
     engine = create_engine(pool._store.engine.url, connect_args={"timeout": 60} if "sqlite" in str(pool._store) else {})
     for number in range(60):
@@ -211,6 +262,21 @@ def test_a_row_with_an_at_takes_no_part_and_one_that_has_started_absorbs_nothing
     others.append(sim.pool.submit(job, {"a": 1, "b": 2}))
     sim.advance(HOUR)
     assert [run.id for run in job.runs] == [first, *others]
+
+
+@pytest.mark.parametrize("wait", [0.5, 5], ids=["in_line", "put_back"])
+def test_a_row_that_stands_for_a_fresh_duplicate_does_not_expire(simulate, wait):
+    job = Scripted(lambda run: None, *[lambda run: run.sleep(wait)] * 11)
+    sim = simulate(job := job.using(unique=Unique(), deadline=Deadline(HOUR, expire=True), concurrency=None))
+    sim.pool.submit(job, "shows that the job is quick")
+    sim.advance(MINUTE)
+    sim.pool.pause(job)
+    *_, old = sim.pool.submit_many(job, [*range(10), "document"])  # One for each thread goes first.
+    sim.advance(HOUR - seconds(0.25))
+    fresh = sim.pool.submit(job, "document")
+    sim.pool.resume(job)
+    sim.advance(MINUTE)
+    assert [sim.pool.get(job, id).state for id in (old, fresh)] == ["done", "skipped"]
 
 
 def test_duplicates_that_were_committed_before_the_claim_run_once_with_several_workers(make_pool, processes, engine):

@@ -63,6 +63,17 @@ def test_each_stage_has_its_own_pause_and_rows_and_one_with_no_job_waits(simulat
         sim.pool.cancel(render, 2)
 
 
+def test_a_row_that_has_just_moved_on_can_be_rescheduled_past_its_new_jobs_delay(simulate, shop):
+    sim = simulate(Step("render", "mail"), mail := Step("mail").using(delay=DAY))
+    sim.pool.pause(mail)
+    add_rows(shop, Invoice, {})
+    sim.advance(MINUTE)
+    sim.pool.reschedule(mail, 1, at=START + HOUR)
+    sim.pool.resume(mail)
+    sim.advance(2 * HOUR)
+    assert [run.started_at for run in mail.runs] == [START + HOUR]
+
+
 def test_a_batch_sends_each_row_its_own_way(simulate, shop):
     class Sort(IntentJob[Invoice]):
         stage = Stage("render")

@@ -13,7 +13,7 @@ from deadpool.store.admin import instants, tenants
 from deadpool.store.admin.locked_rows import change, lock, pending, refuse_if_claimed
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Query, Record
-from deadpool.store.queues import first_instants, outcomes
+from deadpool.store.queues import first_instants, outcomes, reruns
 from deadpool.store.queues.attempt_history import id_as_text
 from deadpool.store.queues.lookup import RowId, find, read_id, stored_id
 from deadpool.store.queues.queue import Queue
@@ -90,6 +90,7 @@ def dismiss(queue: Queue, id: object, instant: datetime) -> None:
 
 def cancel(transaction: Transaction, queue: Queue, id: RowId) -> None:
     row, table = lock(transaction, queue, id), queue.table
+    was_to_run_again = bool(queue.spec.model) and reruns.withdraw(transaction, queue, row[0])
     # A failed row holds its stream until it is retried or cancelled.
     if row.job_state == PENDING or (row.job_state == FAILED and queue.streams):
         cancelling, now = table.state_change_by_id, transaction.read_clock()
@@ -97,7 +98,7 @@ def cancel(transaction: Transaction, queue: Queue, id: RowId) -> None:
     elif row.job_state == RUNNING:
         # The row ends when its worker has stopped it. The new version already bars that worker's commit.
         change(transaction, queue, [row[0]], {"job_state": CANCELLED, "job_finished_at": None})
-    elif row.job_state != CANCELLED:
+    elif row.job_state != CANCELLED and not was_to_run_again:
         raise Refused(f"{queue.spec.name} {row[0]} is {row.job_state}; only pending or running work can be cancelled")
     if queue.spec.recurrence:
         instants.end_retries(transaction, queue, row)
@@ -134,7 +135,7 @@ def reschedule(queue: Queue, id: RowId, at: datetime | None, first_instant: firs
                 transaction, queue, row, schedule, next_instant.due_at if next_instant else at or now
             )
         # Work that has been started keeps its key, and a schedule's occurrence stays the one for its instant.
-        elif row.job_attempts or row.job_worker or queue.to_claim(row, "", now).trigger not in ("submit", "intent"):
+        elif _has_started(row) or queue.to_claim(row, "", now).trigger not in ("submit", "intent"):
             del values["job_scheduled_for"]
         first_instants.write(transaction, queue, table.state_change_by_id, [values], next_instant, now)
 
@@ -165,6 +166,11 @@ def set_paused(queue: Queue, paused: bool) -> None:
             transaction.execute(transaction.dialect.upsert(pauses), ended)
 
     queue.database.write(write)
+
+
+def _has_started(row: Record) -> bool:
+    """A row that has just come from another stage has that stage's worker, and no instant yet."""
+    return bool(row.job_attempts or (row.job_worker and row.job_scheduled_for))
 
 
 def _asked_for(queue: Queue, row: Record, now: datetime) -> dict[str, Any]:

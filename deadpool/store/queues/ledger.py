@@ -20,12 +20,14 @@ from deadpool.rules.allocation import ClaimRequest
 from deadpool.rules.duplicates import DUPLICATE
 from deadpool.rules.limits import Allowance, Demand
 from deadpool.rules.planning import NewOccurrence
+from deadpool.schedules.instants import TICK
 from deadpool.store.db.database import Database
 from deadpool.store.db.session_classes import SessionClasses
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects import Dialect
 from deadpool.store.dialects.base import Query, Record
 from deadpool.store.queues import limits, outcomes, retention
+from deadpool.store.queues.grouped_updates import update_groups
 from deadpool.store.queues.queue import Queue
 from deadpool.store.queues.session import RunSession
 from deadpool.store.queues.stretches import MOST_EXAMINED, Conditions, Stretch
@@ -107,11 +109,24 @@ class LedgerQueue(Queue):
             skipped += self._skip(
                 transaction, [Outcome(self.to_claim(row, "", now), SKIPPED, DUPLICATE) for row in rows], now
             )
+        if skipped:
+            self._spare_from_expiry(transaction, request, claims, {each.claim.unique_key for each in skipped})
         if jobs := [each.spec.name for each in request.demands if each.spec.skip_on_overlap]:
             rows = table.lock_first(transaction, _not_waiting(table), MOST_AT_ONCE, {"dp_jobs": jobs})
             overlaps = allocation.overlapping(request, allowance, (self.to_claim(row, "", now) for row in rows))
             skipped += self._skip(transaction, overlaps, now)
         return skipped
+
+    def _spare_from_expiry(
+        self, transaction: Transaction, request: ClaimRequest, claims: list[Claim], keys: set[str | None]
+    ) -> None:
+        """These keys' rows now stand for later submissions too. A row whose due time has been moved does not expire."""
+        table, jobs = self.table, {each.spec.name for each in request.demands if each.spec.expires_after}
+        spared = [each for each in claims if each.job in jobs and each.unique_key in keys and each.is_untouched]
+        for claim in spared:
+            claim.due_at = claim.scheduled_for - TICK
+        groups = [{"dp_ids": [each.id], "job_due_at": each.due_at} for each in spared]
+        update_groups(transaction, table.update_keeping_version.where(table.among_ids), table.id, groups)
 
     def _skip(self, transaction: Transaction, skipped: list[Outcome], now: datetime) -> list[Outcome]:
         if skipped:

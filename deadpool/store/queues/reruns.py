@@ -5,6 +5,7 @@ before that transaction commits.
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import ColumnElement, and_, delete, exists, insert, select, true
@@ -38,11 +39,16 @@ def request(transaction: Transaction, queue: "Queue", id: object) -> None:
 
 def without_requests(transaction: Transaction, queue: "Queue", rows: Sequence[Record]) -> list[Record]:
     """Those of these rows that neither this job, nor that of another stage, has been asked to run again."""
-    c, keys = transaction.tables.requests.c, [key_of(queue, row[0]) for row in rows]
-    jobs = [spec.name for spec in (queue.spec, *queue.spec.other_stages.values())]
-    asked = select(c.row_key).where(c.job.in_(jobs), c.kind == RERUN, c.row_key.in_(keys))
-    found = set(transaction.execute(asked).scalars())
+    keys = [key_of(queue, row[0]) for row in rows]
+    found = {each.row_key for each in _at_any_stage(transaction, queue, keys)}
     return [row for row, key in zip(rows, keys, strict=True) if key not in found]
+
+
+def withdraw(transaction: Transaction, queue: "Queue", id: object) -> bool:
+    """Delete the committed requests for a row that this transaction has locked. Returns whether there were any."""
+    requests = _at_any_stage(transaction, queue, [key_of(queue, id)])
+    _delete(transaction, requests)
+    return bool(requests)
 
 
 def has_rerun_request(tables: Tables) -> ColumnElement[bool]:
@@ -51,7 +57,7 @@ def has_rerun_request(tables: Tables) -> ColumnElement[bool]:
 
 
 def apply_all(queue: "IntentQueue") -> None:
-    """Apply the job's requests. Of those for a row that is running or locked, one stays."""
+    """Apply the job's requests. Of those for a row that is running or locked, the latest stays."""
     c, after = queue.database.tables.requests.c, 0
     waiting = select(c.id, c.row_key).where(c.job == queue.spec.name, c.kind == RERUN).order_by(c.id).limit(BATCH)
     while True:
@@ -75,17 +81,41 @@ def _apply(queue: "IntentQueue", requests: list[Record]) -> None:
         # Another worker may have applied some since they were read.
         unapplied = select(stored.c.id, stored.c.row_key).where(transaction.dialect.among(stored.c.id, "ids"))
         ours = transaction.execute(skipping_locked(unapplied, stored.c.id), {"ids": [each.id for each in requests]})
-        by_key = grouped(ours, lambda each: each.row_key)
+        by_key = grouped(sorted(ours, key=attrgetter("id")), attrgetter("row_key"))
         wanted = {"dp_ids": [ids[key] for key in by_key if key in ids]}
         free = [row for row in transaction.execute(skipping_locked(rows, table.id), wanted) if not _is_claimed(row)]
         present = set(transaction.execute(select(table.id).where(table.among_ids), wanted).scalars())
         must_wait = present - {row[0] for row in free}
-        _start_afresh(transaction, queue, free)
-        done = [each.id for key, alike in by_key.items() for each in alike[key in ids and ids[key] in must_wait :]]
-        if done:
-            transaction.execute(delete(stored).where(transaction.dialect.among(stored.c.id, "ids")), {"ids": done})
+        _start_afresh(
+            transaction, queue, _asked_for_last(transaction, queue, free) if queue.spec.other_stages else free
+        )
+        waiting = {alike[-1].id for key, alike in by_key.items() if key in ids and ids[key] in must_wait}
+        _delete(transaction, [each for alike in by_key.values() for each in alike if each.id not in waiting])
 
     queue.database.write(write)
+
+
+def _asked_for_last(transaction: Transaction, queue: "Queue", rows: list[Record]) -> list[Record]:
+    """Those of these locked rows whose latest request is this job's. Other stages' requests for them are deleted."""
+    by_key, job = {key_of(queue, row[0]): row for row in rows}, queue.spec.name
+    requests = _at_any_stage(transaction, queue, list(by_key))
+    latest_job = {each.row_key: each.job for each in requests}
+    _delete(transaction, [each for each in requests if each.job != job and latest_job[each.row_key] == job])
+    return [row for key, row in by_key.items() if latest_job.get(key) == job]
+
+
+def _at_any_stage(transaction: Transaction, queue: "Queue", keys: Sequence[str]) -> Sequence[Record]:
+    """The requests for these rows, oldest first."""
+    c, jobs = transaction.tables.requests.c, [spec.name for spec in (queue.spec, *queue.spec.other_stages.values())]
+    asked = select(c.id, c.job, c.row_key).where(c.job.in_(jobs), c.kind == RERUN, c.row_key.in_(keys))
+    return sorted(transaction.execute(asked), key=attrgetter("id"))
+
+
+def _delete(transaction: Transaction, requests: Sequence[Record]) -> None:
+    """By id, since on MySQL a search would wait for requests that have not been committed."""
+    stored = transaction.tables.requests
+    if ids := [each.id for each in requests]:
+        transaction.execute(delete(stored).where(transaction.dialect.among(stored.c.id, "ids")), {"ids": ids})
 
 
 def _is_claimed(row: Record) -> bool:
