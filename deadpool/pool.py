@@ -10,9 +10,9 @@ from datetime import datetime, timedelta
 from operator import itemgetter
 from typing import Any, Self, overload
 
-from sqlalchemy import URL, Engine
-from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, async_scoped_session
-from sqlalchemy.orm import Session
+from sqlalchemy import URL, Connection, Engine
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, async_scoped_session
+from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from deadpool.executor.lifecycle import Lifecycle
 from deadpool.executor.maintenance import health
@@ -22,7 +22,7 @@ from deadpool.executor.signals import Signals
 from deadpool.model.column_types import EARLIEST
 from deadpool.model.errors import PolicyError, Refused
 from deadpool.model.intent import STATES
-from deadpool.model.job import IntentJob, Job
+from deadpool.model.job import BaseJob
 from deadpool.model.listing import ALL_TENANTS, RowFilter, listed_at
 from deadpool.model.policies import MOST_AT_ONCE, is_count
 from deadpool.model.records import Event, Health, JobStatus, Occurrence, WorkerRecord
@@ -33,6 +33,8 @@ from deadpool.rules.planning import NewOccurrence
 from deadpool.schedules import Schedule, utc
 from deadpool.store import Queue, Sessions, Store
 
+AnySession = Session | scoped_session[Any]
+AnyAsyncSession = AsyncSession | async_scoped_session[Any]
 log = logging.getLogger("deadpool")
 
 
@@ -49,7 +51,7 @@ class Deadpool:
     def __init__(
         self,
         database: str | URL | Engine,
-        jobs: Iterable[Job | IntentJob[Any]],
+        jobs: Iterable[BaseJob],
         *,
         threads: int = 10,
         tasks: int = 100,
@@ -120,11 +122,11 @@ class Deadpool:
 
     @overload
     def submit(
-        self, job: JobRef, payload: object = None, *, at: datetime | None = None, session: AsyncSession
+        self, job: JobRef, payload: object = None, *, at: datetime | None = None, session: AnyAsyncSession
     ) -> Awaitable[int]: ...
     @overload
     def submit(
-        self, job: JobRef, payload: object = None, *, at: datetime | None = None, session: Session | None = None
+        self, job: JobRef, payload: object = None, *, at: datetime | None = None, session: AnySession | None = None
     ) -> int: ...
     def submit(self, job: JobRef, payload: object = None, *, at: datetime | None = None, session: Any = None) -> Any:
         """Ask for one run at `at`, or after the job's `delay`, and return its id. `payload` is JSON, or the job's type.
@@ -135,12 +137,12 @@ class Deadpool:
 
     @overload
     def submit_many(
-        self, job: JobRef, payloads: Iterable[object], *, at: datetime | None = None, session: AsyncSession
+        self, job: JobRef, payloads: Iterable[object], *, at: datetime | None = None, session: AnyAsyncSession
     ) -> Awaitable[list[int]]: ...
 
     @overload
     def submit_many(
-        self, job: JobRef, payloads: Iterable[object], *, at: datetime | None = None, session: Session | None = None
+        self, job: JobRef, payloads: Iterable[object], *, at: datetime | None = None, session: AnySession | None = None
     ) -> list[int]: ...
 
     def submit_many(
@@ -218,9 +220,9 @@ class Deadpool:
             admin.dismiss(queue, id, utc(scheduled_for, "scheduled_for"))
 
     @overload
-    def rerun(self, job: JobRef, id: object, *, session: AsyncSession) -> Awaitable[None]: ...
+    def rerun(self, job: JobRef, id: object, *, session: AnyAsyncSession) -> Awaitable[None]: ...
     @overload
-    def rerun(self, job: JobRef, id: object, *, session: Session | None = None) -> None: ...
+    def rerun(self, job: JobRef, id: object, *, session: AnySession | None = None) -> None: ...
     def rerun(self, job: JobRef, id: object, *, session: Any = None) -> Any:
         """Say that an intent's row needs doing again, with a fresh key. A row that has yet to start runs just once.
 
@@ -233,7 +235,11 @@ class Deadpool:
         return _with_session(session, functools.partial(self._store.admin.rerun, self._store.queue(spec), id))
 
     def reschedule(self, job: JobRef, id: object, *, at: datetime | None = None) -> None:
-        """Move a pending row to `at`; by default to now, or for an intent, to the next instant of its schedule."""
+        """Move a pending row to `at`; by default to now, or for an intent, to the next instant of its schedule.
+
+        A recurring row that has ended or been cancelled starts again. Under `CatchUp`, one that owes an instant stays
+        where it is unless `at` is given.
+        """
         queue, when = self._queue(job), None if at is None else utc(at, "at")
         self._store.admin.reschedule(queue, id, when, functools.partial(intent_times.first_instant, queue.spec))
 
@@ -399,5 +405,7 @@ class Deadpool:
 
 def _with_session(session: Any, work: Callable[[Session | None], Any]) -> Any:
     """The work's result, or for an async session, something to await for it."""
+    if isinstance(session, Connection | AsyncConnection | Engine | AsyncEngine | sessionmaker):
+        raise Refused(f"session is of type {type(session).__name__}; use the Session whose transaction it is to join")
     session = session() if isinstance(session, async_scoped_session) else session
     return session.run_sync(work) if hasattr(session, "run_sync") else work(session)

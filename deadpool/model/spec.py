@@ -30,7 +30,7 @@ class Spec:
     `model` is None for a job whose rows are in the ledger. A hook is None unless the job has written its own.
     """
 
-    def __init__(self, job: Job | IntentJob[Any]) -> None:
+    def __init__(self, job: BaseJob) -> None:
         if not isinstance(job, Job | IntentJob):
             fix = f"an instance: {job.__name__}()" if isinstance(job, type) else "an instance of a Job or IntentJob"
             raise PolicyError(f"jobs holds {job!r}; use {fix}")
@@ -42,6 +42,7 @@ class Spec:
         self.repeat: Schedule | AfterEach | None = job.repeat
         self.misfire: Misfire | None = optional_policy(job, "misfire")
         """None only for an IntentJob, whose row then runs the instant that it was waiting for."""
+        self.catches_up = isinstance(self.misfire, CatchUp)
         self.catches_up_after_pause = isinstance(self.misfire, CatchUp) and self.misfire.after_pause
         self.deadline: Deadline | None = optional_policy(job, "deadline")
         self.expires_after = self.deadline.within if self.deadline and self.deadline.expire else None
@@ -100,7 +101,7 @@ class Spec:
             return "has both perform and perform_batch; keep one"
         if self.model and self.misfire and not self.recurrence:
             return f"has misfire = {self.misfire!r} but no recurrence; write that method, or remove misfire"
-        if self.expires_after and isinstance(self.misfire, CatchUp):
+        if self.expires_after and self.catches_up:
             return "has a Deadline with expire, which would skip what its CatchUp is to run; remove one of them"
         if not self.model and self.misfire != Job.misfire and self.repeat is None:
             return f"has misfire = {self.misfire!r} but no repeat; set repeat or remove misfire"
@@ -171,7 +172,7 @@ class Spec:
             ) from error
 
 
-def read_specs(jobs: Iterable[Job | IntentJob[Any]]) -> dict[str, Spec]:
+def read_specs(jobs: Iterable[BaseJob]) -> dict[str, Spec]:
     """Read the jobs of one pool into specs by name, checked against each other."""
     if not isinstance(jobs, Iterable):
         raise PolicyError(f"jobs is {jobs!r}; use a list of instances, such as [UpdateRates()]")

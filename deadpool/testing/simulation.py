@@ -22,7 +22,7 @@ from deadpool.executor.runners.runner import Runners
 from deadpool.executor.worker import Worker
 from deadpool.model.claim import Outcome
 from deadpool.model.intent import FAILED
-from deadpool.model.job import IntentJob, Job
+from deadpool.model.job import BaseJob
 from deadpool.model.policies import is_span
 from deadpool.model.spec import Spec, read_specs
 from deadpool.pool import Deadpool
@@ -48,7 +48,7 @@ class Simulation:
 
     def __init__(
         self,
-        jobs: Iterable[Job | IntentJob[Any]],
+        jobs: Iterable[BaseJob],
         *,
         start: datetime,
         metadata: MetaData | None = None,
@@ -253,7 +253,7 @@ class Simulation:
 
 
 class _SimulatedPool(Deadpool):
-    def __init__(self, clock: Clock, database: Any, jobs: Iterable[Job | IntentJob[Any]], **options: Any) -> None:
+    def __init__(self, clock: Clock, database: Any, jobs: Iterable[BaseJob], **options: Any) -> None:
         self._clock = clock
         super().__init__(database, jobs, **options)
 

@@ -240,6 +240,8 @@ def test_rerun_refuses_what_it_cannot_do(make_pool, engine):
         pool.rerun(Each, None, session=session)
     with pytest.raises(LookupError, match="the row's id, not the Task itself"), Session(engine) as session:
         pool.rerun(Each, Task(id=1), session=session)
+    with pytest.raises(ValueError, match="session is of type Connection"), engine.connect() as connection:
+        pool.rerun(Each, 1, session=connection)
     with pytest.raises(ValueError, match="submit it again"):
         pool.rerun(Scripted, 1)
 

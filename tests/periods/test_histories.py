@@ -119,11 +119,18 @@ def machine_on(url, engine):
             self.pool.cancel(self.job, id)
             self.cancelled.add(id)
 
+        @rule(id=ids)
+        def reschedule(self, id):
+            with suppress(ValueError):
+                self.pool.reschedule(self.job, id)
+                self.cancelled.discard(id)
+
         @rule(id=ids, hours=st.integers(1, 3))
         def edit(self, id, hours):
             """The instants that are due are settled first, since afterwards nobody can tell which they were."""
             with suppress(ValueError):
-                self.pool.reschedule(self.job, id)
+                next_instant = self.job.recurrence(self.row(id)).next_after(self.sim.now)
+                self.pool.reschedule(self.job, id, at=next_instant)
                 with engine.begin() as connection:
                     connection.execute(update(Task).where(Task.id == id).values(note=str(hours)))
                 self.pool.reschedule(self.job, id)

@@ -225,6 +225,49 @@ def test_a_reschedule_puts_the_due_instant_that_it_drops_on_record(start, engine
     assert (billed(engine), on_record(sim, "skipped")) == ([2], [(1, 1, "rescheduled")])
 
 
+def change_schedule(sim, engine, hours):
+    with engine.begin() as connection:
+        connection.execute(update(Message).values(note=str(hours)))
+    sim.pool.reschedule("Renew", 1)
+
+
+@pytest.mark.parametrize("owed_for", ["an outage", "a retry"])
+def test_under_catch_up_a_reschedule_drops_no_instant_that_is_owed(start, engine, owed_for):
+    sim = start(job := Renew(failing=[1]), misfire=CatchUp(12), failure=Retry(2, wait=4 * DAY))
+    (sim.outage if owed_for == "an outage" else sim.advance)(4 * DAY)
+    job.failing.clear()
+    change_schedule(sim, engine, 48)
+    sim.advance(2 * DAY)
+    assert (billed(engine), on_record(sim, "skipped")) == ([1, 2, 4, 6], [])
+
+
+def test_under_catch_up_a_reschedule_still_moves_an_instant_that_has_not_come(start, engine):
+    change_schedule(sim := start(misfire=CatchUp(12)), engine, 48)
+    sim.advance(2 * DAY)
+    assert billed(engine) == [2]
+
+
+def test_under_catch_up_a_reschedule_does_not_start_a_new_row_before_its_due_time(simulate, engine):
+    sim = simulate(Renew().using(misfire=CatchUp(12)))
+    add(engine, Message, job_due_at=day(3))
+    change_schedule(sim, engine, 12)
+    change_schedule(sim, engine, 48)
+    sim.advance(4 * DAY)
+    assert billed(engine) == [4]
+
+
+@pytest.mark.parametrize("call", ["retry", "retry_failed", "reschedule"])
+def test_a_new_row_whose_schedule_was_invalid_catches_up_once_that_is_mended(simulate, engine, call):
+    sim = simulate(Renew().using(misfire=CatchUp(12)), raise_errors=False)
+    add(engine, Message, note="often")
+    sim.advance(2 * DAY + HOUR)
+    with engine.begin() as connection:
+        connection.execute(update(Message).values(note="24"))
+    getattr(sim.pool, call)("Renew", *([] if call == "retry_failed" else [1]))
+    sim.advance(DAY)
+    assert billed(engine) == [1, 2, 3]
+
+
 def test_skipped_instants_are_events(make_pool, engine):
     add(engine, Message, job_due_at=START - 3650 * DAY, job_scheduled_for=START - 3650 * DAY)
     make_pool(Renew(), on_event=(events := []).append).drain()

@@ -1,13 +1,13 @@
 """An application as its author would type it. Lines that a checker must refuse say so."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import assert_type
 
 from sqlalchemy import ColumnElement
-from sqlalchemy.ext.asyncio import AsyncSession
-from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, scoped_session
 
 from deadpool import (
     AfterEach,
@@ -131,3 +131,15 @@ class ExportOfText(Job[ExportArgs]):
 
 def submit_exports(pool: Deadpool) -> list[int]:
     return pool.submit_many(Export, [ExportArgs(1)])
+
+
+def submit_in_scoped_sessions(plain: scoped_session[Session], awaited: async_scoped_session[AsyncSession]) -> object:
+    assert_type(pool.submit(Nightly, session=plain), int)
+    assert_type(pool.submit_many(Nightly, [1], session=plain), list[int])
+    pool.rerun(Send, 1, session=plain)
+    return assert_type(pool.submit(Nightly, session=awaited), Awaitable[int])
+
+
+JOBS = [Nightly(), Send()]
+Deadpool("sqlite:///app.db", JOBS)
+Simulation(JOBS, start=datetime.now(UTC))

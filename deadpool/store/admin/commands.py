@@ -22,6 +22,8 @@ from deadpool.store.requests import CancelRequest
 
 BATCH = 1000
 PAUSES_KEPT_FOR = timedelta(days=400)
+_AS_IT_WAS_ADDED = {"job_state": PENDING, "job_finished_at": None}
+"""For a row that failed before it had an instant. It keeps its due time, so the instants since then count as missed."""
 
 
 def retry(queue: Queue, id: RowId, instant: datetime | None) -> None:
@@ -51,7 +53,10 @@ def retry(queue: Queue, id: RowId, instant: datetime | None) -> None:
 def retry_failed(queue: Queue, wanted: RowFilter) -> int:
     ended, now = queue.table.c.job_finished_at, queue.database.read(Transaction.read_clock)
     # Rows that fail again meanwhile are not taken a second time.
-    count = _change_all(queue, _failed(queue, wanted).where(ended.is_(None) | (ended <= now)), pending(now))
+    failed, count = _failed(queue, wanted).where(ended.is_(None) | (ended <= now)), 0
+    if _retries_records(queue):
+        count = _change_all(queue, failed.where(queue.table.c.job_scheduled_for.is_(None)), _AS_IT_WAS_ADDED)
+    count += _change_all(queue, failed, pending(now))
     return count + (instants.retry_failed(queue, wanted) if _retries_records(queue) else 0)
 
 
@@ -115,14 +120,19 @@ def reschedule(queue: Queue, id: RowId, at: datetime | None, first_instant: firs
     database, spec, table = queue.database, queue.spec, queue.table
     now, next_instant = database.read(Transaction.read_clock), None
     schedule = instants.schedule_of(queue, id) if spec.recurrence else None
+    catches_up = spec.catches_up and spec.recurrence
     if at is None and spec.schedules_new_rows:
-        claim = queue.to_claim(database.write(lambda transaction: lock(transaction, queue, id)), "", now)
-        claim.scheduled_for = now
+        found = database.write(lambda transaction: lock(transaction, queue, id))
+        claim = queue.to_claim(found, "", now)
+        if not (catches_up and found.job_scheduled_for is None and found.job_state in (PENDING, FAILED)):
+            claim.scheduled_for = now
         (next_instant,) = first_instants.decide_each(queue, [claim], first_instant)
 
     def move(transaction: Transaction) -> None:
         row = lock(transaction, queue, id)
         refuse_if_claimed(queue, row, now)
+        if at is None and catches_up and instants.owes_one_or_has_not_begun(transaction, queue, row, now):
+            return  # Its further instants will come from its new schedule anyway.
         if row.job_state != PENDING and not spec.recurrence:
             advice = _how_to_run(queue, row, now)
             raise Refused(f"{spec.name} {row[0]} is {row.job_state}, and only pending work can be moved; {advice}")
@@ -175,6 +185,8 @@ def _has_started(row: Record) -> bool:
 
 def _asked_for(queue: Queue, row: Record, now: datetime) -> dict[str, Any]:
     """The values that make a row due on request. A due time that differs from its instant spares it from expiring."""
+    if _retries_records(queue) and row.job_state == FAILED and row.job_scheduled_for is None:
+        return _AS_IT_WAS_ADDED
     instant = row.job_scheduled_for or row.job_due_at
     due_at = min(now, row.job_due_at) if row.job_state == PENDING else now
     if not (queue.spec.expires_after or queue.spec.recurrence) or (

@@ -156,6 +156,14 @@ def end_retries(transaction: Transaction, queue: Queue, row: Record) -> None:
         transaction.execute(retried.values(is_retried=False, expires_at=instant_records.expiry(queue.spec, state, now)))
 
 
+def owes_one_or_has_not_begun(transaction: Transaction, queue: Queue, row: Record, now: datetime) -> bool:
+    """Whether a pending row has yet to run an instant that has come, or is new and waits for its due time."""
+    position = _position(transaction, queue, row)
+    if row.job_state != PENDING or position.state != PENDING:
+        return False
+    return position.due_at > now if position.scheduled_for is None else position.scheduled_for <= now
+
+
 def note_rescheduled(
     transaction: Transaction, queue: Queue, row: Record, schedule: Schedule | None, to: datetime | None
 ) -> None:

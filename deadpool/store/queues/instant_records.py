@@ -10,7 +10,6 @@ from sqlalchemy import delete, select, update
 from deadpool.grouping import grouped
 from deadpool.model.claim import Claim, Detour, Missed, Outcome, Position
 from deadpool.model.intent import DONE, FAILED, SKIPPED
-from deadpool.model.policies import CatchUp
 from deadpool.model.spec import Spec
 from deadpool.rules.deadlines import LATE_REASONS
 from deadpool.store.db.transaction import Transaction
@@ -108,7 +107,7 @@ def of_stretch(queue: "Queue", claim: Claim, missed: Missed) -> dict[str, Any]:
 
 
 def expiry(spec: Spec, state: str, now: datetime) -> datetime | None:
-    if state == FAILED and isinstance(spec.misfire, CatchUp):
+    if state == FAILED and spec.catches_up:
         return None
     return now + (KEPT_FOR if spec.keep is None else spec.keep)
 
