@@ -9,7 +9,7 @@ import pytest
 
 from deadpool import AtMost, Deadpool, IntentJob, Job, Priority, Quota, Rate, Snooze
 from tests.support.app import Message, Task, add, states
-from tests.support.scripted import Each, Scripted
+from tests.support.scripted import Blocking, Each, Scripted
 from tests.support.waiting import DAY, HOUR, MINUTE, PATIENCE, START, reaches, seconds, until
 
 
@@ -118,6 +118,14 @@ def test_weights_hold_under_an_at_most_that_only_rows_waiting_for_a_thread_would
     assert 3.6 <= shares[1] / shares[0] <= 4.4 and len(job.sent) >= 8 * 10 / 0.125
 
 
+def test_nor_do_rows_that_wait_for_their_outcome_to_be_written_cut_a_turn_short(make_pool, engine):
+    for account in (2, 1):
+        add(engine, Message, 200, account=account)
+    make_pool(job := Capped(), threads=1).drain()
+    shares = Counter(account for account, _ in job.sent[:200])
+    assert 3.6 <= shares[1] / shares[2] <= 4.4 and len(job.sent) == 400
+
+
 def test_a_heavy_tenant_that_is_running_all_that_it_may_holds_no_other_up(simulate, engine):
     sim = simulate(job := Capped(lambda message, run: run.sleep(600 if message.account == 1 else 0.125)))
     add(engine, Message, 10, account=1)
@@ -194,6 +202,25 @@ def test_a_higher_priority_that_waits_for_its_rate_leaves_the_shared_slot_to_oth
     sim.pool.submit_many(news, [None] * 3)
     sim.advance(MINUTE)
     assert (len(reset.seen), len(news.runs)) == (1, 3)
+
+
+def test_a_higher_priority_whose_row_has_gone_leaves_the_shared_slot_to_others(make_pool, engine):
+    limit = AtMost(1, key="smtp")
+    holder = Blocking().using(concurrency=limit)
+    reset, news = Scripted().using(concurrency=limit, priority=Priority(1)), Each().using(concurrency=limit)
+    with make_pool(holder) as elsewhere:
+        holding = elsewhere.submit(holder)
+        holder.wait_for_start()
+        with make_pool(reset, news) as pool:
+            id = pool.submit(reset)
+            pool.drain()  # It is refused the slot.
+            pool.cancel(reset, id)
+            pool.drain()
+            holder.release.set()
+            reaches(elsewhere, holder, holding, "done")
+            add(engine, Task)
+            pool.drain()
+    assert news.seen == [1]
 
 
 def test_a_job_may_have_attributes_of_its_own_by_the_new_names(make_pool, caplog):

@@ -143,6 +143,11 @@ class Attempt:
         return self.trace_parent and self.trace_parent.split("-")[1]
 
     @property
+    def is_running(self) -> bool:
+        """Whether it has started, and its result has not been reported."""
+        return self.state not in (WAITING, RECORDING, FINISHED)
+
+    @property
     def is_scheduled_run(self) -> bool:
         return self.claims[0].trigger == "schedule"
 
@@ -172,7 +177,7 @@ class Attempt:
     def mark_replaced(self) -> bool:
         """Returns False if it has been replaced already, or is not running."""
         with self._lock:
-            if self.was_replaced or self.state in (WAITING, RECORDING, FINISHED):
+            if self.was_replaced or not self.is_running:
                 return False
             self.was_replaced = True
             return True

@@ -220,9 +220,13 @@ class Claimer:
 
     def _claim_for_tenants(self, job: JobState, attempts: int) -> Fared:
         rotation, rows = self.rotations[job], _most_rows(job, attempts)
-        demands, had_rows_waiting = rotation.next_demands(rows), bool(job.line.waiting)
+        demands = rotation.next_demands(rows)
+        earlier = [each for each in self._tracker.active() if each.queue is job.queue] if rotation.has_weights else []
         result, got_any = self._claim(job, demands, rows, attempts, False) if demands else (NOTHING_CLAIMED, False)
-        has_more = rotation.note(result.by_demand, got_any, had_rows_waiting=had_rows_waiting)
+        idle_rows = (claim for each in earlier if not each.is_running for claim in each.claims)
+        has_more = rotation.note(
+            result.by_demand, got_any, {job.queue.stored_tenant(each.tenant) for each in idle_rows}
+        )
         fared = result.by_demand.values()
         free_at = min(filter(None, (*(each.free_at for each in fared), rotation.first_free_at())), default=None)
         blocked = any(each.blocked for each in fared)

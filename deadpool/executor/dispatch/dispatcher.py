@@ -155,6 +155,7 @@ class Dispatcher:
             self._jobs[name].upkeep.has_had_reruns = True
             self._wake_unless_claiming_for_a_drain(self._jobs[name])
         for name, job in self._jobs.items():
+            job.lacks_slot = False  # Its rows may have gone. If any are due, this poll has it claim again.
             if name in self._paused:
                 job.due_since = None
                 if job.line.waiting:

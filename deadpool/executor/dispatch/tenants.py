@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -55,10 +55,17 @@ class TenantRotation:
             for tenant in tenants
         ]
 
-    def note(self, results: Mapping[Demand, DemandResult], got_any: bool, *, had_rows_waiting: bool) -> bool:
-        """Take in how a claim went. Returns False if the job is at its limit, or a whole lap has got nothing."""
-        if self._turn_left:
-            results = {each: self._in_whole_turn(each, fared, had_rows_waiting) for each, fared in results.items()}
+    @property
+    def has_weights(self) -> bool:
+        return bool(self._turn_left)
+
+    def note(self, results: Mapping[Demand, DemandResult], got_any: bool, with_idle_rows: Container[Any]) -> bool:
+        """Take in how a claim went. Returns False if the job is at its limit, or a whole lap has got nothing.
+
+        `with_idle_rows` has the tenants of this worker's earlier rows that wait for a thread, or have ended since.
+        """
+        if self.has_weights:
+            results = {each: self._in_whole_turn(each, fared, with_idle_rows) for each, fared in results.items()}
         unfinished = {demand.tenant: fared for demand, fared in results.items() if fared.has_more or fared.job_is_full}
         self._next_up.extendleft(tenant for tenant, fared in reversed(unfinished.items()) if not fared.had_turn)
         self._had_more.update({tenant: None for tenant, fared in unfinished.items() if fared.had_turn})
@@ -89,12 +96,12 @@ class TenantRotation:
             self._rows_for_each_weight = max(1, min(2 * self._rows_for_each_weight, rows // in_a_claim))
             self._turn_left = {tenant: weight * self._rows_for_each_weight for tenant, weight in weights.items()}
 
-    def _in_whole_turn(self, demand: Demand, fared: DemandResult, had_rows_waiting: bool) -> DemandResult:
+    def _in_whole_turn(self, demand: Demand, fared: DemandResult, with_idle_rows: Container[Any]) -> DemandResult:
         """A tenant has not had its turn until it has had all the rows that its weight gives it."""
         self._turn_left[demand.tenant] = left = self._turn_left[demand.tenant] - fared.claimed
-        # Rows that wait for a thread count against `at_most`. If that ended turns, every tenant would get the same.
-        if left > 0 and fared.blocked and not fared.free_at and had_rows_waiting:
-            fared = replace(fared, job_is_full=True, had_turn=fared.had_turn and fared.job_is_full)
+        # Idle rows count against `at_most` too. If they could end a turn, every tenant would get the same.
+        if left > 0 and demand.weight > 1 and fared.blocked and not (fared.free_at or fared.job_is_full):
+            fared = replace(fared, has_more=fared.claimed > 0, job_is_full=demand.tenant in with_idle_rows)
         if fared.job_is_full:
             self._rows_for_each_weight = 1
         return replace(fared, had_turn=left <= 0 or (fared.had_turn and not fared.claimed))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import ColumnElement, delete, exists, or_, select, update
 
 from deadpool.model.claim import Claim, Outcome
-from deadpool.model.column_types import LATEST, as_stored, is_plain
+from deadpool.model.column_types import LATEST
 from deadpool.model.text import stored_from_json, stored_to_json
 from deadpool.rules.limits import rate_key
 from deadpool.store.db.transaction import Transaction
@@ -39,7 +39,7 @@ class Holds:
         return max([self._until.get(key, now), *unwritten]) > now
 
     def covers_any(self, claims: Sequence[Claim], now: datetime) -> bool:
-        return any(self.covers(self._as_stored(claim.tenant), now) for claim in claims)
+        return any(self.covers(self._queue.stored_tenant(claim.tenant), now) for claim in claims)
 
     def first_end(self, now: datetime) -> datetime | None:
         return min((until for until in self._until.copy().values() if now < until < LATEST), default=None)
@@ -48,7 +48,7 @@ class Holds:
         """Honour these outcomes' holds at once, before they are in the database."""
         for each in outcomes:
             if each.holds_tenant and each.due_at:
-                self._unwritten[each.claim] = _key(self._as_stored(each.claim.tenant)), each.due_at
+                self._unwritten[each.claim] = _key(self._queue.stored_tenant(each.claim.tenant)), each.due_at
 
     def settle(self, written: Sequence[Outcome], lost: Sequence[Outcome]) -> None:
         for each in (*written, *lost) if self._unwritten else ():
@@ -72,7 +72,7 @@ class Holds:
 
     def add(self, transaction: Transaction, tenant: object, until: datetime | None) -> None:
         """Hold a tenant until then, or with None until it is resumed. A hold is never shortened."""
-        holds, stored = transaction.tables.holds, self._as_stored(tenant)
+        holds, stored = transaction.tables.holds, self._queue.stored_tenant(tenant)
         row = {"job": self._queue.spec.name, "tenant_key": _key(stored), "tenant": stored_to_json(stored)}
         # Replacing a column locks the row, which keeps it from being pruned before the UPDATE.
         transaction.execute(transaction.dialect.upsert(holds, replace=("tenant",)), row | {"expires_at": until})
@@ -81,7 +81,7 @@ class Holds:
 
     def add_for(self, transaction: Transaction, outcomes: Sequence[Outcome]) -> None:
         holding = sorted((each for each in outcomes if each.holds_tenant), key=lambda each: each.due_at or LATEST)
-        longest = {_key(self._as_stored(each.claim.tenant)): each for each in holding}
+        longest = {_key(self._queue.stored_tenant(each.claim.tenant)): each for each in holding}
         for _, each in sorted(longest.items()):
             self.add(transaction, each.claim.tenant, each.due_at)
 
@@ -95,18 +95,11 @@ class Holds:
 
     def _of(self, transaction: Transaction, tenant: object) -> list[ColumnElement[bool]]:
         c = transaction.tables.holds.c
-        return [c.job == self._queue.spec.name, c.tenant_key == _key(self._as_stored(tenant))]
+        return [c.job == self._queue.spec.name, c.tenant_key == _key(self._queue.stored_tenant(tenant))]
 
     def _current(self, transaction: Transaction) -> list[ColumnElement[bool]]:
         c = transaction.tables.holds.c
         return [c.job == self._queue.spec.name, or_(c.expires_at.is_(None), c.expires_at > transaction.clock.now())]
-
-    def _as_stored(self, tenant: object) -> object:
-        """The tenant as the table's `split_by` gives it."""
-        column = self._queue.tenant_column
-        if tenant is None or column is None or is_plain(column.type):
-            return tenant
-        return as_stored(column.type, tenant, self._queue.database.application.dialect)
 
 
 def _key(stored_tenant: object) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import Column, ColumnElement, Engine, Update, false, null
 
 from deadpool.model.claim import Claim, ClaimCheck, Outcome
+from deadpool.model.column_types import as_stored, is_plain
 from deadpool.model.listing import RowFilter
 from deadpool.model.records import Occurrence
 from deadpool.model.spec import Spec
@@ -111,6 +112,13 @@ class Queue(ABC):
     """The condition that a row was made by the job's schedule."""
     is_asked_for_by_hand: ColumnElement[bool] = false()
     """The condition that a row was triggered or backfilled."""
+
+    def stored_tenant(self, tenant: object) -> object:
+        """A claim's tenant as the table's `split_by` gives it."""
+        column = self.tenant_column
+        if tenant is None or column is None or is_plain(column.type):
+            return tenant
+        return as_stored(column.type, tenant, self.database.application.dialect)
 
     @abstractmethod
     def split_value(self, demand: Demand) -> Any:
