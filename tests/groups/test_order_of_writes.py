@@ -1,7 +1,7 @@
 """Where one write depends on another, an attempt's changes are written in an order that works, as a flush's are."""
 
 import pytest
-from sqlalchemy import ForeignKey, Index, String, text
+from sqlalchemy import ForeignKey, ForeignKeyConstraint, Index, MetaData, String, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from deadpool import Intent, IntentJob
@@ -131,3 +131,51 @@ def test_a_batch_can_pass_on_its_place_in_a_partial_index(make_pool, site):
     add_rows(site, Card, {"account": 2, "is_default": False}, *({"account": 1, "is_default": x} for x in (True, False)))
     make_pool(Move()).drain()
     assert [(each.is_default, each.job_state) for each in rows(site, Card)][1:] == [(False, "done"), (True, "done")]
+
+
+def test_a_foreign_key_that_only_the_database_knows_is_met_as_in_a_flush(make_pool, engine):
+    class Thin(DeclarativeBase):
+        pass
+
+    class Owner(Thin):
+        __tablename__ = "owners"
+        id: Mapped[int] = mapped_column(primary_key=True)
+
+    class Pet(Intent, Thin):
+        __tablename__ = "pets"
+        id: Mapped[int] = mapped_column(primary_key=True)
+        owner_id: Mapped[int | None]
+
+    class Adopt(IntentJob[Pet]):
+        def perform(self, pet, run):
+            run.session.add(Owner(id=7))
+            pet.owner_id = 7
+
+    Owner.__table__.to_metadata(stored := MetaData())
+    Pet.__table__.to_metadata(stored).append_constraint(ForeignKeyConstraint(["owner_id"], ["owners.id"]))
+    stored.create_all(engine)
+    add_rows(engine, Pet, {})
+    make_pool(Adopt()).drain()
+    assert states(engine, Pet) == {"done": 1}
+
+
+def test_a_parent_table_may_refer_to_a_model_that_the_worker_has_not_imported(make_pool, site):
+    class Partial(DeclarativeBase):
+        pass
+
+    Folder.__table__.to_metadata(Partial.metadata)
+
+    class SamePage(Intent, Partial):
+        __tablename__ = "pages"
+        id: Mapped[int] = mapped_column(primary_key=True)
+        folder_id: Mapped[int | None] = mapped_column(ForeignKey("folders.id"))
+        note: Mapped[str | None]
+
+    class Note(IntentJob[SamePage]):
+        def perform(self, page, run):
+            page.note = "seen"
+            run.session.add(Link(slug="added"))
+
+    add_rows(site, Page, {})
+    make_pool(Note()).drain()
+    assert (states(site, Page), len(rows(site, Link))) == ({"done": 1}, 1)

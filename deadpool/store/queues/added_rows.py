@@ -3,9 +3,11 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from operator import attrgetter
 
 from sqlalchemy import Insert, Table, insert, literal_column
+from sqlalchemy.exc import NoReferenceError
 from sqlalchemy.schema import sort_tables
 
 from deadpool.grouping import grouped
@@ -18,16 +20,14 @@ def of(outcomes: Sequence[Outcome]) -> list[RowValues]:
     return [row for each in outcomes if each.changes for row in each.changes.added]
 
 
-def split(outcomes: Sequence[Outcome], own: Table) -> tuple[list[RowValues], list[RowValues]]:
-    """The added rows that go before the UPDATE of the jobs' own rows, and those that go after it.
-
-    An edit may refer to a row of a parent table. Any other row may depend on the edit, by a constraint or a trigger.
-    """
+def split(outcomes: Sequence[Outcome]) -> tuple[list[RowValues], list[RowValues]]:
+    """The added rows that go before the UPDATE of the jobs' own rows, and those that go after it."""
     rows = of(outcomes)
-    if not rows or not any(each.changes and each.changes.own for each in outcomes):
+    edits = (each.changes.own for each in outcomes if each.changes and each.changes.own)
+    if not rows or (edit := next(edits, None)) is None:
         return rows, []
-    is_parent = grouped(rows, lambda row: row.columns.table in _ancestors(own))
-    return is_parent.get(True, []), is_parent.get(False, [])
+    goes_first = grouped(rows, lambda row: _goes_before(row.columns, edit.columns))
+    return goes_first.get(True, []), goes_first.get(False, [])
 
 
 def write(transaction: Transaction, rows: Sequence[RowValues]) -> None:
@@ -45,12 +45,21 @@ def topics(outcomes: Sequence[Outcome]) -> set[int]:
 
 
 @functools.lru_cache
+def _goes_before(added: Assignments, edited: Assignments) -> bool:
+    """An edit may refer to a parent, and a child may depend on the edit. Other models go by name, as in a flush."""
+    if added.table in _ancestors(edited.table):
+        return True
+    return edited.table not in _ancestors(added.table) and added.model_name < edited.model_name
+
+
 def _ancestors(table: Table) -> set[Table]:
-    found: set[Table] = set()
-    newest = {table}
-    while newest := {key.referred_table for each in newest for key in each.foreign_key_constraints} - found - {table}:
-        found |= newest
-    return found
+    found, unvisited = {table}, [table]
+    while unvisited:
+        for key in unvisited.pop().foreign_keys:
+            with suppress(NoReferenceError):  # The worker need not have imported every model.
+                unvisited += {key.column.table} - found
+                found.add(key.column.table)
+    return found - {table}
 
 
 @functools.lru_cache

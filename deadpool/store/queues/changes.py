@@ -38,6 +38,7 @@ class Assignments:
 
     def __init__(self, mapper: Mapper[Any], columns: Sequence["_Column"], in_sql: dict[Column[Any], Any]) -> None:
         self.table = cast(Table, mapper.local_table)
+        self.model_name = f"{mapper.base_mapper.class_.__module__}.{mapper.base_mapper.class_.__name__}"
         self.parameters = [parameter_for(each.column) for each in columns]
         bound = zip(columns, self.parameters, strict=True)
         self.values = in_sql | {each.column: bindparam(name, type_=each.stored_type) for each, name in bound}

@@ -69,7 +69,7 @@ def write(
     """
     now, guarded = transaction.clock.now(), queue.table.guarded_state_change
     statement = guarded if lease_ran_out is None else guarded.where(lease_ran_out)
-    added_before, added_after = added_rows.split(outcomes, queue.table.table)
+    added_before, added_after = added_rows.split(outcomes)
     added_rows.write(transaction, added_before)
     alike = grouped(outcomes, _shape).values()
     for (ends_row, state, reason, edited, _), groups in grouped(alike, lambda group: _kind_of_update(group[0])).items():
