@@ -191,6 +191,20 @@ def test_a_cancel_neither_waits_for_nor_withdraws_a_request_that_has_not_committ
     assert job.seen == [1]
 
 
+@pytest.mark.parametrize("kind", ["postgres", "mysql"], indirect=True)
+def test_a_request_that_has_not_committed_holds_up_no_other(make_pool, engine):
+    add(engine, Task, 9)
+    (pool := make_pool(Each())).drain()
+    with Session(engine) as session, session.begin(), make_pool(job := Each()) as worker:
+        pool.rerun(job, 9, session=session)
+        with Session(engine) as other, other.begin():
+            for id in range(1, 9):
+                pool.rerun(job, id, session=other)
+        until(lambda: len(job.seen) == 8)
+        worker.drain()
+    assert sorted(job.seen) == list(range(1, 9))
+
+
 def test_a_parked_row_that_is_past_its_deadline_does_not_absorb_a_request(simulate, shop):
     job = Deliver(lambda row, run: 1 / (row.id - 1)).using(deadline=Deadline(HOUR, expire=True))
     sim = simulate(job, raise_errors=False)

@@ -24,6 +24,7 @@ from sqlalchemy import (
     Table,
     Update,
     bindparam,
+    delete,
     func,
     insert,
     null,
@@ -325,6 +326,10 @@ class Dialect:
             return sorted(connection.execute(insert(table).returning(table.c.id), rows).scalars())
         keys: Any = (connection.execute(insert(table), row).inserted_primary_key for row in rows)
         return [key[0] for key in keys]
+
+    def delete_by_id(self, connection: Connection, table: Table, ids: Sequence[int]) -> None:
+        """Delete these rows of one of our tables, without waiting for others that have not been committed."""
+        connection.execute(delete(table).where(self.among(table.c.id, "ids")), {"ids": ids})
 
     # Locks and claims
 

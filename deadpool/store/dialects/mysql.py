@@ -158,6 +158,10 @@ class Mysql(Dialect):
         nothing = {column.name: column for column in table.primary_key}
         return statement.on_duplicate_key_update(upsert_changes(table, statement.inserted, replace, add) or nothing)
 
+    def delete_by_id(self, connection: Connection, table: Table, ids: Sequence[int]) -> None:
+        # Given a list, the server may scan a small table, and then waits for each row that it passes.
+        connection.execute(delete(table).where(table.c.id == bindparam("dp_id")), [{"dp_id": each} for each in ids])
+
     def lock_rows(
         self, connection: Connection, query: Query, id: Column[Any], most: int, parameters: Mapping[str, Any]
     ) -> Sequence[Record]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import delete, select, update
+from sqlalchemy import select, update
 
 from deadpool.grouping import grouped
 from deadpool.model.claim import Claim, Detour, Missed, Outcome, Position
@@ -54,7 +54,7 @@ def write(transaction: Transaction, queue: "Queue", outcomes: Sequence[Outcome],
     spec, instants, among = queue.spec, transaction.tables.instants, transaction.dialect.among
     c, moving = instants.c, [each for each in outcomes if each.moves_to]
     if resolved := [each.claim.detour.record_id for each in moving if each.claim.detour]:
-        transaction.execute(delete(instants).where(among(c.id, "ids")), {"ids": resolved})
+        transaction.dialect.delete_by_id(transaction.connection, instants, resolved)
     succeeded = [row_key(queue, each.claim.id) for each in outcomes if each.state == DONE and not each.claim.detour]
     if spec.deadline and succeeded:
         late = update(instants).where(c.job == spec.name, among(c.row_key, "keys"), c.late_from.is_not(None))

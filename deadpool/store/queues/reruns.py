@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import ColumnElement, and_, delete, exists, insert, select, true
+from sqlalchemy import ColumnElement, and_, exists, insert, select, true
 
 from deadpool.grouping import grouped
 from deadpool.model.errors import Refused
@@ -112,10 +112,8 @@ def _at_any_stage(transaction: Transaction, queue: "Queue", keys: Sequence[str])
 
 
 def _delete(transaction: Transaction, requests: Sequence[Record]) -> None:
-    """By id, since on MySQL a search would wait for requests that have not been committed."""
-    stored = transaction.tables.requests
     if ids := [each.id for each in requests]:
-        transaction.execute(delete(stored).where(transaction.dialect.among(stored.c.id, "ids")), {"ids": ids})
+        transaction.dialect.delete_by_id(transaction.connection, transaction.tables.requests, ids)
 
 
 def _is_claimed(row: Record) -> bool:
