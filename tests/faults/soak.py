@@ -142,13 +142,14 @@ class Soak:
     def doubled(self):
         return [what for what, count in Counter(effects(self.engine)).items() if count > 1]
 
-    def has_unfinished_rows(self):
+    def unfinished_rows(self):
+        counts = (select(func.count()).where(each.job_state.in_(["pending", "running"])) for each in self.fed)
         with self.engine.connect() as connection:
-            unfinished = (select(each.id).where(each.job_state.in_(["pending", "running"])) for each in self.fed)
-            return any(connection.execute(query.limit(1)).first() for query in unfinished)
+            return sum(map(connection.scalar, counts))
 
     def check(self):
-        until(lambda: not self.has_unfinished_rows(), 900, pause=0.5)
+        while left := self.unfinished_rows():  # The backlog may be long, but it must keep shrinking.
+            until(lambda left=left: self.unfinished_rows() < left, 120, pause=0.5)
         assert self.doubled() == [], "an effect was doubled"
         assert all(states(self.engine, each) == {"done": rows} for each, rows in self.fed.items()), "a row is not done"
         self.check_effects(grouped(map(str.split, effects(self.engine)), itemgetter(0)))
