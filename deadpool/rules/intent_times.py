@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from deadpool.model.claim import Claim, Missed, Outcome, Position
 from deadpool.model.errors import PolicyError
-from deadpool.model.intent import FAILED, PENDING, SKIPPED
+from deadpool.model.intent import DONE, FAILED, PENDING, SKIPPED
 from deadpool.model.spec import Spec
 from deadpool.model.text import describe
 from deadpool.rules.deadlines import expired, has_expired
@@ -87,9 +87,12 @@ def with_next_instant(spec: Spec, outcome: Outcome, now: datetime) -> Outcome:
     if outcome.state == PENDING or outcome.missed:
         return outcome
     if detour := claim.detour:
-        if detour.next_retry is None:
-            return replace(outcome, moves_to=detour.returns_to)
-        return replace(outcome, moves_to=retried_at(*detour.next_retry, now))
+        if detour.next_retry:
+            return replace(outcome, moves_to=retried_at(*detour.next_retry, now))
+        position = detour.returns_to
+        if outcome.state == DONE and position.state == SKIPPED and position.scheduled_for == claim.scheduled_for:
+            position = position._replace(state=DONE, error=None)  # The row had ended by skipping this very instant.
+        return replace(outcome, moves_to=position)
     try:
         schedule, missed = own_schedule(spec, claim), None
         next_at = following(schedule, claim.scheduled_for) if schedule else None

@@ -226,7 +226,8 @@ class Simulation:
                 worker.inbox.send(PollRequested())
             changed = False
             waits += [self._dispatch(), self._process.until_first_waking(self.now), worker.prober.until_next_step()]
-            if not ran and min(waits) > 0 and not worker.inbox.has_messages:
+            has_hooks_to_run = any(runner.can_start_failure_hooks for runner in self._runners)
+            if not (ran or has_hooks_to_run or worker.inbox.has_messages) and min(waits) > 0:
                 return min(waits)
         raise RuntimeError(f"at {self.now}, work keeps falling due at once, so time cannot move on")
 

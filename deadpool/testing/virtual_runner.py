@@ -94,6 +94,10 @@ class VirtualRunner(Runner):
         super().__init__(size, store, options, tracker, inbox, tracer)
         self._process = process
 
+    @property
+    def can_start_failure_hooks(self) -> bool:
+        return bool(self._failure_hooks) and self.places.any_free
+
     def start_waiting(self) -> bool:
         """Run the waiting attempts until each ends or sleeps. Returns whether there were any."""
         started = False

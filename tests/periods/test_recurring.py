@@ -10,6 +10,7 @@ from deadpool import (
     CatchUp,
     Cron,
     Daily,
+    Deadline,
     Every,
     IntentJob,
     Monthly,
@@ -225,9 +226,13 @@ def test_a_reschedule_puts_the_due_instant_that_it_drops_on_record(start, engine
     assert (billed(engine), on_record(sim, "skipped")) == ([2], [(1, 1, "rescheduled")])
 
 
-def change_schedule(sim, engine, hours):
+def set_hours(engine, hours):
     with engine.begin() as connection:
-        connection.execute(update(Message).values(note=str(hours)))
+        connection.execute(update(Message).values(note=hours))
+
+
+def change_schedule(sim, engine, hours):
+    set_hours(engine, str(hours))
     sim.pool.reschedule("Renew", 1)
 
 
@@ -261,11 +266,92 @@ def test_a_new_row_whose_schedule_was_invalid_catches_up_once_that_is_mended(sim
     sim = simulate(Renew().using(misfire=CatchUp(12)), raise_errors=False)
     add(engine, Message, note="often")
     sim.advance(2 * DAY + HOUR)
-    with engine.begin() as connection:
-        connection.execute(update(Message).values(note="24"))
+    set_hours(engine, "24")
     getattr(sim.pool, call)("Renew", *([] if call == "retry_failed" else [1]))
     sim.advance(DAY)
     assert billed(engine) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("tries_too_soon", [False, True])
+@pytest.mark.parametrize("breaks_on", [0, 1])
+def test_under_catch_up_a_row_that_failed_for_its_schedule_owes_all_since(simulate, engine, breaks_on, tries_too_soon):
+    sim = simulate(Renew().using(misfire=CatchUp(12)), raise_errors=False)
+    add(engine, Message)
+    if breaks_on:
+        sim.advance(DAY + HOUR)
+    set_hours(engine, "often")
+    sim.advance(day(4) + HOUR - sim.now)
+    if tries_too_soon:
+        sim.pool.reschedule("Renew", 1)
+    change_schedule(sim, engine, 24)
+    sim.pool.retry_failed("Renew")
+    sim.advance(DAY)
+    assert sorted(billed(engine)) == [1, 2, 3, 4, 5]
+
+
+def test_a_row_that_has_failed_for_its_schedule_is_overdue(start, engine):
+    sim = start(deadline=Deadline(HOUR))
+    set_hours(engine, "often")
+    sim.advance(2 * DAY)
+    assert (sim.pool.get("Renew", 1).state, sim.pool.status()[0].overdue) == ("failed", 1)
+
+
+def test_a_row_that_has_run_does_not_wait_the_delay_again_when_it_is_rescheduled(start, engine):
+    sim = start(delay=2 * DAY)
+    sim.advance(3 * DAY)
+    sim.pool.reschedule("Renew", 1)
+    sim.advance(DAY)
+    assert billed(engine) == [3, 4]
+
+
+def test_a_reschedule_repeats_nothing_that_a_worker_runs_meanwhile(simulate, engine):
+    class Overtaken(Renew):
+        misfire, calls_until_the_worker_runs = CatchUp(12), 0
+
+        def recurrence(self, message):
+            self.calls_until_the_worker_runs -= 1
+            if not self.calls_until_the_worker_runs:
+                sim.advance(MINUTE)
+            return super().recurrence(message)
+
+    sim = simulate(job := Overtaken())
+    add(engine, Message, job_due_at=day(-2) - HOUR)
+    job.calls_until_the_worker_runs = 2
+    sim.pool.reschedule(job, 1)
+    sim.advance(MINUTE)
+    assert billed(engine) == [-2, -1, 0]
+
+
+def test_a_retry_that_a_deleted_row_never_ran_rewinds_no_later_row_with_its_id(start, engine):
+    sim = start(job := Renew(failing=[1, 5]), misfire=CatchUp(12))
+    sim.advance(DAY)
+    sim.pool.retry("Renew", 1)
+    with engine.begin() as connection:
+        connection.execute(delete(Message))
+    sim.advance(2 * DAY)
+    add(engine, Message, id=1)
+    sim.advance(2 * DAY)
+    job.failing.clear()
+    sim.pool.retry("Renew", 1)
+    sim.advance(HOUR)
+    assert (billed(engine), on_record(sim, "failed")) == ([4, 5], [(1, 0, "error")])
+
+
+def test_a_row_whose_skipped_last_instant_is_retried_is_done(start, engine):
+    sim = start(account=2, misfire=SkipMissed())
+    sim.advance(DAY)
+    sim.outage(2 * DAY)
+    sim.advance(HOUR)
+    sim.pool.retry("Renew", 1)
+    sim.advance(HOUR)
+    assert (billed(engine), sim.pool.get("Renew", 1).state) == ([1, 2], "done")
+
+
+def test_a_row_that_has_no_recoveries_goes_on_to_its_next_instants_after_a_crash(start, engine):
+    sim = start(recoveries=0)
+    sim.crash_next("before")
+    sim.advance(3 * DAY)
+    assert (billed(engine), on_record(sim, "failed")) == ([2, 3], [(1, 0, "worker_lost")])
 
 
 def test_skipped_instants_are_events(make_pool, engine):

@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import and_, select, update
 
+from deadpool.model.claim import Claim
 from deadpool.model.errors import NotFound, Refused
 from deadpool.model.intent import CANCELLED, DONE, FAILED, PENDING, RUNNING
 from deadpool.model.listing import RowFilter
@@ -117,28 +118,37 @@ def cancel_request(transaction: Transaction, queue: Queue, id: RowId) -> CancelR
 
 
 def reschedule(queue: Queue, id: RowId, at: datetime | None, first_instant: first_instants.Decide) -> None:
+    while not _reschedule_unless_changed(queue, id, at, first_instant):
+        pass
+
+
+def _reschedule_unless_changed(queue: Queue, id: RowId, at: datetime | None, decide: first_instants.Decide) -> bool:
+    """The job's `recurrence` is asked between two transactions. Returns False if the row has changed meanwhile."""
     database, spec, table = queue.database, queue.spec, queue.table
     now, next_instant = database.read(Transaction.read_clock), None
     schedule = instants.schedule_of(queue, id) if spec.recurrence else None
-    catches_up = spec.catches_up and spec.recurrence
-    if at is None and spec.schedules_new_rows:
-        found = database.write(lambda transaction: lock(transaction, queue, id))
-        claim = queue.to_claim(found, "", now)
-        if not (catches_up and found.job_scheduled_for is None and found.job_state in (PENDING, FAILED)):
-            claim.scheduled_for = now
-        (next_instant,) = first_instants.decide_each(queue, [claim], first_instant)
 
-    def move(transaction: Transaction) -> None:
+    def as_new(transaction: Transaction) -> Claim:
+        claim = queue.to_claim(row := lock(transaction, queue, id), "", now)
+        claim.scheduled_for = instants.reschedules_from(transaction, queue, row, now) if spec.recurrence else now
+        return claim
+
+    if at is None and spec.schedules_new_rows:
+        (next_instant,) = first_instants.decide_each(queue, [database.write(as_new)], decide)
+
+    def move(transaction: Transaction) -> bool:
         row = lock(transaction, queue, id)
         refuse_if_claimed(queue, row, now)
-        if at is None and catches_up and instants.owes_one_or_has_not_begun(transaction, queue, row, now):
-            return  # Its further instants will come from its new schedule anyway.
+        if next_instant and spec.catches_up and instants.owes_one_or_has_not_begun(transaction, queue, row, now):
+            return True  # Its further instants will come from its new schedule anyway.
+        if next_instant and next_instant.claim.version != row.job_version:
+            return False
         if row.job_state != PENDING and not spec.recurrence:
             advice = _how_to_run(queue, row, now)
             raise Refused(f"{spec.name} {row[0]} is {row.job_state}, and only pending work can be moved; {advice}")
         values = pending(at or now) | queue.values_for(None) | {"dp_ids": [row[0]], "job_scheduled_for": at or now}
         if next_instant:
-            values |= first_instants.values_of(next_instant)
+            values |= {"job_due_at": next_instant.claim.scheduled_for} | first_instants.values_of(next_instant)
         if spec.recurrence:
             values |= {"job_attempts": 0, "job_recoveries": 0}
             instants.note_rescheduled(
@@ -148,8 +158,9 @@ def reschedule(queue: Queue, id: RowId, at: datetime | None, first_instant: firs
         elif _has_started(row) or queue.to_claim(row, "", now).trigger not in ("submit", "intent"):
             del values["job_scheduled_for"]
         first_instants.write(transaction, queue, table.state_change_by_id, [values], next_instant, now)
+        return True
 
-    database.write(move)
+    return database.write(move)
 
 
 def resume(queue: Queue) -> None:

@@ -122,8 +122,11 @@ def retry(transaction: Transaction, queue: Queue, row: Record, instant: datetime
     record = _single(transaction, queue, row[0], instant, schedule)
     returns_to = _position(transaction, queue, row)
     retried = {"is_retried": True, "returns_to": instant_records.stored(returns_to), "expires_at": None}
+    current = _current(transaction, queue, row) if row.job_state == PENDING else None
+    if current is None:  # An earlier detour may never have ended, and would take the row back to where it was then.
+        end_retries(transaction, queue, row)
     transaction.execute(update(instants).where(instants.c.id == record.id).values(retried))
-    if not (row.job_state == PENDING and (current := _current(transaction, queue, row)) and current.id != record.id):
+    if current is None or current.id == record.id:
         position = intent_times.retried_at(instant, record.attempts, now)
         locked_rows.change(transaction, queue, [row[0]], locked_rows.pending(now) | outcomes.columns_of(position))
 
@@ -162,6 +165,16 @@ def owes_one_or_has_not_begun(transaction: Transaction, queue: Queue, row: Recor
     if row.job_state != PENDING or position.state != PENDING:
         return False
     return position.due_at > now if position.scheduled_for is None else position.scheduled_for <= now
+
+
+def reschedules_from(transaction: Transaction, queue: Queue, row: Record, now: datetime) -> datetime:
+    """The time from which the row counts as new, and so waits the job's `delay` and then for its next instant."""
+    spec, position = queue.spec, _position(transaction, queue, row)
+    has_no_instant = position.scheduled_for is None
+    owes_all_since = spec.catches_up and (position.state == FAILED or (position.state == PENDING and has_no_instant))
+    start = position.scheduled_for or position.due_at if owes_all_since else now
+    has_waited = row.job_worker and not has_no_instant
+    return start - spec.delay if spec.delay and has_waited else start
 
 
 def note_rescheduled(

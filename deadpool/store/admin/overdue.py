@@ -45,7 +45,8 @@ def find(transaction: Transaction, queue: Queue, plan: Plan | None, backlog: Bac
     running = _late_among(transaction, spec, _times_of(queue, RUNNING).limit(MOST_ROWS), cutoff)
     parts = [backlog.overdue, running.overdue]
     if spec.recurrence:
-        parts.append(_records(transaction, queue, cutoff))
+        failed = _late_among(transaction, spec, _times_of(queue, FAILED).limit(MOST_ROWS), cutoff)
+        parts += [failed.overdue, _records(transaction, queue, cutoff)]
     elif spec.is_scheduled:
         parts += _scheduled_instants(transaction, queue, plan, cutoff)
     return deadlines.total(parts)
