@@ -180,17 +180,23 @@ def test_a_backlog_of_high_priority_goes_first_and_equals_take_turns(simulate):
 
 @pytest.mark.parametrize("urgent_is_intent", [False, True])
 def test_a_shared_slot_goes_to_the_higher_priority(make_pool, engine, urgent_is_intent):
-    order, limit = [], AtMost(1, key="smtp")
-    note = lambda *both: order.append(both[-1].job)  # noqa: E731
+    def note(*row_and_run):
+        order.append(row_and_run[-1].job)
+        assert both_have_rows.wait(PATIENCE)
+
+    order, both_have_rows, limit = [], threading.Event(), AtMost(1, key="smtp")
     news = Scripted(*[note] * 10).using(name="news", concurrency=limit)
     reset = Each(note) if urgent_is_intent else Scripted(*[note] * 10)
     pool = make_pool(news, reset := reset.using(name="reset", concurrency=limit, priority=Priority(1)))
-    pool.submit_many(news, [None] * 10)
     if urgent_is_intent:
         add(engine, Task, 10)
     else:
         pool.submit_many(reset, [None] * 10)
-    pool.drain()
+    with pool:
+        until(lambda: order)
+        pool.submit_many(news, [None] * 10, at=START - 3650 * DAY)
+        both_have_rows.set()
+        pool.drain()
     assert order == ["reset"] * 10 + ["news"] * 10
 
 
@@ -204,15 +210,17 @@ def test_a_higher_priority_that_waits_for_its_rate_leaves_the_shared_slot_to_oth
     assert (len(reset.seen), len(news.runs)) == (1, 3)
 
 
-def test_a_higher_priority_whose_row_has_gone_leaves_the_shared_slot_to_others(make_pool, engine):
+@pytest.mark.parametrize("urgent_is_intent", [False, True])
+def test_a_higher_priority_whose_row_has_gone_leaves_the_shared_slot_to_others(make_pool, engine, urgent_is_intent):
     limit = AtMost(1, key="smtp")
-    holder = Blocking().using(concurrency=limit)
-    reset, news = Scripted().using(concurrency=limit, priority=Priority(1)), Each().using(concurrency=limit)
+    holder, news = Blocking().using(concurrency=limit), Each().using(concurrency=limit)
+    reset = (Send() if urgent_is_intent else Scripted()).using(concurrency=limit, priority=Priority(1))
     with make_pool(holder) as elsewhere:
         holding = elsewhere.submit(holder)
         holder.wait_for_start()
         with make_pool(reset, news) as pool:
-            id = pool.submit(reset)
+            add(engine, Message, account=1)
+            id = 1 if urgent_is_intent else pool.submit(reset)
             pool.drain()  # It is refused the slot.
             pool.cancel(reset, id)
             pool.drain()

@@ -117,13 +117,15 @@ class Claimer:
         return dict.fromkeys(to_check, 0) | ordinary, of_reserve
 
     def _leaves_slot_to_another(self, job: JobState, portions: Portions) -> bool:
-        """Whether a job of higher priority wants a slot under the same key. On one table, the claim sees to that."""
-        return any(
-            other.spec.priority > job.spec.priority
-            and other.queue.table is not job.queue.table
-            and (other in portions or other.is_claiming or (other.lacks_slot and not other.may_have_due_rows))
-            for other in self._by_shared_key.get(job.spec.shared_key, ())
-        )
+        """Whether a job of higher priority under the same key is claiming, or is waiting to hear of a free slot."""
+
+        def goes_first(other: JobState) -> bool:
+            if other in portions:  # Jobs on one table claim together, and that claim chooses between them.
+                return other.queue.table is not job.queue.table
+            return other.is_claiming or (other.lacks_slot and not other.may_have_due_rows)
+
+        sharing = self._by_shared_key.get(job.spec.shared_key, ())
+        return any(other.spec.priority > job.spec.priority and goes_first(other) for other in sharing)
 
     def _may_make_events(self, job: JobState) -> bool:
         is_held = self._events.queue.holds_back(job.spec.name)

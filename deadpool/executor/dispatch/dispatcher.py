@@ -155,7 +155,8 @@ class Dispatcher:
             self._jobs[name].upkeep.has_had_reruns = True
             self._wake_unless_claiming_for_a_drain(self._jobs[name])
         for name, job in self._jobs.items():
-            job.lacks_slot = False  # Its rows may have gone. If any are due, this poll has it claim again.
+            if job.spec.has_plan:
+                job.lacks_slot = False
             if name in self._paused:
                 job.due_since = None
                 if job.line.waiting:
@@ -196,6 +197,8 @@ class Dispatcher:
         self._first_expiry.pop(table, None)
         for job in self._by_table[table]:
             job.queue.is_locked = isinstance(found, TableLocked)
+            if not job.spec.has_plan:
+                job.lacks_slot = False
             if job.queue.is_locked:
                 job.runner.release(job.line)
                 job.runner.set_aside(table)

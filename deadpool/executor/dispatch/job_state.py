@@ -26,7 +26,7 @@ class JobState:
         self.blocked = False
         """Whether a limit stopped its last claim."""
         self.lacks_slot = False
-        """Whether that limit was its `concurrency`."""
+        """Whether that limit was its `concurrency`. A poll clears this, since the rows may have gone."""
         self.wake_at: datetime | None = None
         """When its next row that we know of falls due."""
         self.last_turn = 0
