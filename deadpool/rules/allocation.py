@@ -100,7 +100,9 @@ def share_among_tenants(request: ClaimRequest, allowance: Allowance) -> dict[Dem
     return {demand: shares[demand] for demand in allowed if demand in shares}
 
 
-def choose_oldest_first(request: ClaimRequest, allowance: Allowance, candidates: Candidates) -> list[list[Claim]]:
+def choose_by_priority_and_age(
+    request: ClaimRequest, allowance: Allowance, candidates: Candidates
+) -> list[list[Claim]]:
     """Choose among several jobs' rows. A shared slot goes to the highest priority, and then to the longest wait."""
     demands, attempts = {demand.spec.name: demand for demand in candidates}, []
     claims = itertools.chain(*candidates.values())

@@ -219,9 +219,7 @@ def test_otherwise_records_last_for_keep(start):
 def test_a_reschedule_puts_the_due_instant_that_it_drops_on_record(start, engine):
     sim = start()
     sim.outage(DAY)
-    with engine.begin() as connection:
-        connection.execute(update(Message).values(note="48"))
-    sim.pool.reschedule("Renew", 1)
+    change_schedule(sim, engine, 48)
     sim.advance(DAY)
     assert (billed(engine), on_record(sim, "skipped")) == ([2], [(1, 1, "rescheduled")])
 

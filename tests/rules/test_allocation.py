@@ -52,7 +52,7 @@ def test_of_jobs_that_share_a_key_the_oldest_row_gets_the_free_slot():
     a, b = demands = [Demand(spec(name=name, concurrency=AtMost(2, key="bank")), 5) for name in "ab"]
     candidates = {a: [claim(job="a", id=1)], b: [claim(job="b", id=2, due_at=START - HOUR)]}
     left = allowance({"key:bank": 1})
-    assert ids(allocation.choose_oldest_first(request(demands), left, candidates)) == [[2]]
+    assert ids(allocation.choose_by_priority_and_age(request(demands), left, candidates)) == [[2]]
     assert left.slots(a.spec) == 0
 
 

@@ -226,10 +226,8 @@ class Claimer:
         earlier = [each for each in self._tracker.active() if each.queue is job.queue] if rotation.has_weights else []
         result, got_any = self._claim(job, demands, rows, attempts, False) if demands else (NOTHING_CLAIMED, False)
         idle_rows = (claim for each in earlier if not each.is_running for claim in each.claims)
-        has_more = rotation.note(
-            result.by_demand, got_any, {job.queue.stored_tenant(each.tenant) for each in idle_rows}
-        )
-        fared = result.by_demand.values()
+        with_idle_rows = {job.queue.stored_tenant(each.tenant) for each in idle_rows}
+        has_more, fared = rotation.note(result.by_demand, got_any, with_idle_rows), result.by_demand.values()
         free_at = min(filter(None, (*(each.free_at for each in fared), rotation.first_free_at())), default=None)
         blocked = any(each.blocked for each in fared)
         return Fared(

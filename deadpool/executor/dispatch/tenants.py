@@ -65,7 +65,7 @@ class TenantRotation:
         `with_idle_rows` has the tenants of this worker's earlier rows that wait for a thread, or have ended since.
         """
         if self.has_weights:
-            results = {each: self._in_whole_turn(each, fared, with_idle_rows) for each, fared in results.items()}
+            results = {each: self._count_against_turn(each, fared, with_idle_rows) for each, fared in results.items()}
         unfinished = {demand.tenant: fared for demand, fared in results.items() if fared.has_more or fared.job_is_full}
         self._next_up.extendleft(tenant for tenant, fared in reversed(unfinished.items()) if not fared.had_turn)
         self._had_more.update({tenant: None for tenant, fared in unfinished.items() if fared.had_turn})
@@ -96,10 +96,11 @@ class TenantRotation:
             self._rows_for_each_weight = max(1, min(2 * self._rows_for_each_weight, rows // in_a_claim))
             self._turn_left = {tenant: weight * self._rows_for_each_weight for tenant, weight in weights.items()}
 
-    def _in_whole_turn(self, demand: Demand, fared: DemandResult, with_idle_rows: Container[Any]) -> DemandResult:
+    def _count_against_turn(self, demand: Demand, fared: DemandResult, with_idle_rows: Container[Any]) -> DemandResult:
         """A tenant has not had its turn until it has had all the rows that its weight gives it."""
         self._turn_left[demand.tenant] = left = self._turn_left[demand.tenant] - fared.claimed
-        # Idle rows count against `at_most` too. If they could end a turn, every tenant would get the same.
+        # Claimed rows that are not running count against `at_most` too. If they ended a heavy tenant's turn, every
+        # tenant would get the same share. So that tenant keeps its turn, as it does when the whole job is full.
         if left > 0 and demand.weight > 1 and fared.blocked and not (fared.free_at or fared.job_is_full):
             fared = replace(fared, has_more=fared.claimed > 0, job_is_full=demand.tenant in with_idle_rows)
         if fared.job_is_full:

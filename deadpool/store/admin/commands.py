@@ -23,7 +23,7 @@ from deadpool.store.requests import CancelRequest
 
 BATCH = 1000
 PAUSES_KEPT_FOR = timedelta(days=400)
-_AS_IT_WAS_ADDED = {"job_state": PENDING, "job_finished_at": None}
+_PENDING_WITH_SAME_DUE_TIME = {"job_state": PENDING, "job_finished_at": None}
 """For a row that failed before it had an instant. It keeps its due time, so the instants since then count as missed."""
 
 
@@ -56,7 +56,7 @@ def retry_failed(queue: Queue, wanted: RowFilter) -> int:
     # Rows that fail again meanwhile are not taken a second time.
     failed, count = _failed(queue, wanted).where(ended.is_(None) | (ended <= now)), 0
     if _retries_records(queue):
-        count = _change_all(queue, failed.where(queue.table.c.job_scheduled_for.is_(None)), _AS_IT_WAS_ADDED)
+        count = _change_all(queue, failed.where(queue.table.c.job_scheduled_for.is_(None)), _PENDING_WITH_SAME_DUE_TIME)
     count += _change_all(queue, failed, pending(now))
     return count + (instants.retry_failed(queue, wanted) if _retries_records(queue) else 0)
 
@@ -190,14 +190,14 @@ def set_paused(queue: Queue, paused: bool) -> None:
 
 
 def _has_started(row: Record) -> bool:
-    """A row that has just come from another stage has that stage's worker, and no instant yet."""
+    """Whether this job has started the row. One that has just left another stage has a worker, but no instant."""
     return bool(row.job_attempts or (row.job_worker and row.job_scheduled_for))
 
 
 def _asked_for(queue: Queue, row: Record, now: datetime) -> dict[str, Any]:
     """The values that make a row due on request. A due time that differs from its instant spares it from expiring."""
     if _retries_records(queue) and row.job_state == FAILED and row.job_scheduled_for is None:
-        return _AS_IT_WAS_ADDED
+        return _PENDING_WITH_SAME_DUE_TIME
     instant = row.job_scheduled_for or row.job_due_at
     due_at = min(now, row.job_due_at) if row.job_state == PENDING else now
     if not (queue.spec.expires_after or queue.spec.recurrence) or (

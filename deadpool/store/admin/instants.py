@@ -172,7 +172,7 @@ def reschedules_from(transaction: Transaction, queue: Queue, row: Record, now: d
     spec, position = queue.spec, _position(transaction, queue, row)
     has_no_instant = position.scheduled_for is None
     owes_all_since = spec.catches_up and (position.state == FAILED or (position.state == PENDING and has_no_instant))
-    start = position.scheduled_for or position.due_at if owes_all_since else now
+    start = (position.scheduled_for or position.due_at) if owes_all_since else now
     has_waited = row.job_worker and not has_no_instant
     return start - spec.delay if spec.delay and has_waited else start
 

@@ -32,6 +32,8 @@ def split(outcomes: Sequence[Outcome]) -> tuple[list[RowValues], list[RowValues]
 
 def write(transaction: Transaction, rows: Sequence[RowValues]) -> None:
     """Parents go first, and each table's rows in their order."""
+    if not rows:
+        return
     by_table, can_return = grouped(rows, attrgetter("columns.table")), transaction.connection.dialect.insert_returning
     for table in _parents_first(tuple(by_table)):
         for columns, alike in itertools.groupby(by_table[table], attrgetter("columns")):

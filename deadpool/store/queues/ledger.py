@@ -43,7 +43,7 @@ LARGEST_READ_AHEAD = 16 * 1024
 class LedgerQueue(Queue):
     """One job's occurrences. All such jobs share the ledger, so one claim can serve many of them."""
 
-    share, choose = staticmethod(allocation.share_among_jobs), staticmethod(allocation.choose_oldest_first)
+    share, choose = staticmethod(allocation.share_among_jobs), staticmethod(allocation.choose_by_priority_and_age)
     keeps_history_of_successes, history_kept_for = True, None
 
     def __init__(self, database: Database, sessions: SessionClasses, spec: Spec) -> None:

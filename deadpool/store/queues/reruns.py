@@ -40,13 +40,13 @@ def request(transaction: Transaction, queue: "Queue", id: object) -> None:
 def without_requests(transaction: Transaction, queue: "Queue", rows: Sequence[Record]) -> list[Record]:
     """Those of these rows that neither this job, nor that of another stage, has been asked to run again."""
     keys = [key_of(queue, row[0]) for row in rows]
-    found = {each.row_key for each in _at_any_stage(transaction, queue, keys)}
+    found = {each.row_key for each in _requests_for(transaction, queue, keys)}
     return [row for row, key in zip(rows, keys, strict=True) if key not in found]
 
 
 def withdraw(transaction: Transaction, queue: "Queue", id: object) -> bool:
     """Delete the committed requests for a row that this transaction has locked. Returns whether there were any."""
-    requests = _at_any_stage(transaction, queue, [key_of(queue, id)])
+    requests = _requests_for(transaction, queue, [key_of(queue, id)])
     _delete(transaction, requests)
     return bool(requests)
 
@@ -86,9 +86,8 @@ def _apply(queue: "IntentQueue", requests: list[Record]) -> None:
         free = [row for row in transaction.execute(skipping_locked(rows, table.id), wanted) if not _is_claimed(row)]
         present = set(transaction.execute(select(table.id).where(table.among_ids), wanted).scalars())
         must_wait = present - {row[0] for row in free}
-        _start_afresh(
-            transaction, queue, _asked_for_last(transaction, queue, free) if queue.spec.other_stages else free
-        )
+        to_start = _asked_for_last(transaction, queue, free) if queue.spec.other_stages else free
+        _start_afresh(transaction, queue, to_start)
         waiting = {alike[-1].id for key, alike in by_key.items() if key in ids and ids[key] in must_wait}
         _delete(transaction, [each for alike in by_key.values() for each in alike if each.id not in waiting])
 
@@ -98,14 +97,14 @@ def _apply(queue: "IntentQueue", requests: list[Record]) -> None:
 def _asked_for_last(transaction: Transaction, queue: "Queue", rows: list[Record]) -> list[Record]:
     """Those of these locked rows whose latest request is this job's. Other stages' requests for them are deleted."""
     by_key, job = {key_of(queue, row[0]): row for row in rows}, queue.spec.name
-    requests = _at_any_stage(transaction, queue, list(by_key))
+    requests = _requests_for(transaction, queue, list(by_key))
     latest_job = {each.row_key: each.job for each in requests}
     _delete(transaction, [each for each in requests if each.job != job and latest_job[each.row_key] == job])
     return [row for key, row in by_key.items() if latest_job.get(key) == job]
 
 
-def _at_any_stage(transaction: Transaction, queue: "Queue", keys: Sequence[str]) -> Sequence[Record]:
-    """The requests for these rows, oldest first."""
+def _requests_for(transaction: Transaction, queue: "Queue", keys: Sequence[str]) -> Sequence[Record]:
+    """The requests for these rows, made to this job or to that of another stage, oldest first."""
     c, jobs = transaction.tables.requests.c, [spec.name for spec in (queue.spec, *queue.spec.other_stages.values())]
     asked = select(c.id, c.job, c.row_key).where(c.job.in_(jobs), c.kind == RERUN, c.row_key.in_(keys))
     return sorted(transaction.execute(asked), key=attrgetter("id"))
