@@ -76,6 +76,8 @@ class Claim:
     pauses: Sequence[tuple[datetime, datetime]] = ()
     """For a recurring row: when each of its job's pauses since its instant began and ended, in order."""
     detour: Detour | None = None
+    ran_early: frozenset[datetime] = frozenset()
+    """For a recurring row: the instants that it has had before their time, and that must not come again."""
     row: Any = None
     """The application's object, once an intent has been loaded."""
     read_at: float = 0.0

@@ -34,7 +34,7 @@ class Renew(IntentJob[Message]):
     """Daily at midnight. It fails on the days in `failing`, and declines those in `declining`."""
 
     def __init__(self, failing=(), declining=()):
-        self.failing, self.declining, self.keys = set(failing), declining, []
+        self.failing, self.declining, self.keys, self.hours = set(failing), set(declining), [], []
 
     def recurrence(self, message):
         every = Every(int(message.note or 24) * HOUR, anchor=START)
@@ -45,6 +45,7 @@ class Renew(IntentJob[Message]):
 
     def perform(self, message, run):
         self.keys.append(run.key)
+        self.hours.append((run.scheduled_for - START) / HOUR)
         if (number := (run.scheduled_for - START).days) in self.failing:
             raise OSError("declined")
         run.session.add(Effect(what=str(number)))
@@ -343,6 +344,120 @@ def test_a_row_whose_skipped_last_instant_is_retried_is_done(start, engine):
     sim.pool.retry("Renew", 1)
     sim.advance(HOUR)
     assert (billed(engine), sim.pool.get("Renew", 1).state) == ([1, 2], "done")
+
+
+@pytest.mark.parametrize("misfire", [None, CatchUp(12)])
+@pytest.mark.parametrize("how", [{}, {"failing": [1]}, {"declining": [1]}])
+@pytest.mark.parametrize("then", ["reschedule", "a denser schedule", "an earlier time", "a mended schedule"])
+def test_an_instant_that_has_run_early_does_not_come_again(start, engine, misfire, how, then):
+    sim = start(job := Renew(**how), misfire=misfire)
+    sim.pool.retry("Renew", 1)
+    sim.advance(HOUR)
+    for each in (job.failing, job.declining, job.hours):
+        each.clear()
+    if then == "a mended schedule":
+        change_schedule(sim, engine, "often")
+        set_hours(engine, "24")
+        sim.pool.retry("Renew", 1, scheduled_for=sim.pool.get("Renew", 1).scheduled_for)
+    elif then == "an earlier time":
+        sim.pool.reschedule("Renew", 1, at=START + 12 * HOUR)
+    else:
+        change_schedule(sim, engine, 12 if then == "a denser schedule" else 24)
+    sim.advance(2 * DAY)
+    hours = {"a denser schedule": [12, 36, 48], "an earlier time": [12, 48]}.get(then, [48])
+    assert job.hours == hours
+    assert sim.pool.occurrences("Renew", state="done") == []
+
+
+def test_an_instant_that_has_run_early_is_in_no_skipped_stretch(start, engine):
+    sim = start(misfire=SkipMissed())
+    sim.pool.retry("Renew", 1)
+    sim.advance(HOUR)
+    change_schedule(sim, engine, 12)
+    sim.outage(DAY + 12 * HOUR)
+    sim.advance(HOUR)
+    assert on_record(sim, "skipped") == [(0, 2, "misfire")]
+    with pytest.raises(ValueError, match="no such instant"):
+        sim.pool.retry("Renew", 1, scheduled_for=day(1))
+    sim.pool.retry("Renew", 1, scheduled_for=day(1) + 12 * HOUR)
+
+
+class BreaksItsSchedule(Renew):
+    def perform(self, message, run):
+        super().perform(message, run)
+        if run.scheduled_for == day(2):
+            message.note = "often"
+
+
+@pytest.mark.parametrize("call", ["retry", "retry_failed", "reschedule"])
+@pytest.mark.parametrize(("misfire", "ran"), [(None, [2, 6]), (CatchUp(12), [2, 3, 4, 5, 6])])
+def test_an_instant_that_has_broken_its_rows_schedule_is_not_run_again(start, engine, call, misfire, ran):
+    sim = start(BreaksItsSchedule(), misfire=misfire, delay=DAY + HOUR, deadline=Deadline(HOUR))
+    sim.advance(4 * DAY)
+    row = sim.pool.get("Renew", 1)
+    assert (row.state, "often" in row.error, sim.pool.status()[0].overdue) == ("failed", True, 1)
+    assert len(on_record(sim, "failed")) == 1
+    set_hours(engine, "24")
+    getattr(sim.pool, call)("Renew", *([] if call == "retry_failed" else [1]))
+    sim.advance(day(6) + HOUR - sim.now)
+    assert (billed(engine), on_record(sim, "failed")) == (ran, [])
+
+
+@pytest.mark.parametrize("is_dismissed", [False, True])
+@pytest.mark.parametrize("call", ["retry", "reschedule"])
+def test_a_row_that_is_cancelled_during_a_retry_keeps_its_place_however_long(start, engine, call, is_dismissed):
+    sim = start(job := Renew(failing=[1]), misfire=RunLatest())
+    sim.advance(3 * DAY)
+    job.failing.clear()
+    sim.pool.retry("Renew", 1)
+    sim.pool.cancel("Renew", 1)
+    if is_dismissed:
+        sim.pool.cancel("Renew", 1, scheduled_for=day(1))
+    sim.advance(40 * DAY)
+    getattr(sim.pool, call)("Renew", 1)
+    sim.advance(DAY)
+    ran, skipped = [2, 3, 44], []
+    if call == "retry":  # With nothing to retry, it runs the instant that the row was waiting for.
+        ran, skipped = ([2, 3, 4, 43, 44], [(5, 38)]) if is_dismissed else ([2, 3, 1, 43, 44], [(4, 39)])
+    assert (billed(engine), [each[:2] for each in on_record(sim, "skipped")]) == (ran, skipped)
+    sim.advance(40 * DAY)
+    assert [on_record(sim, state) for state in ("failed", "cancelled")] == [[], []]
+
+
+def test_retry_takes_up_a_cancelled_row_with_its_failed_instant_and_no_later_one_early(start, engine):
+    sim = start(job := Renew(failing=[1]))
+    sim.advance(DAY)
+    job.failing.clear()
+    sim.pool.cancel("Renew", 1)
+    sim.pool.retry("Renew", 1)
+    sim.advance(HOUR)
+    assert billed(engine) == [1]
+    sim.advance(DAY)
+    assert billed(engine) == [1, 2]
+
+
+def test_under_a_misfire_policy_a_row_cannot_be_moved_back_over_instants_that_it_has_had(start, engine):
+    sim = start(misfire=CatchUp(12))
+    sim.pool.reschedule("Renew", 1, at=day(-1))
+    sim.advance(2 * DAY)
+    sim.pool.retry("Renew", 1)
+    sim.advance(HOUR)
+    for at in (day(1) - HOUR, day(2), day(3)):
+        with pytest.raises(ValueError, match="has already had"):
+            sim.pool.reschedule("Renew", 1, at=at)
+    sim.pool.reschedule("Renew", 1, at=day(2) + MINUTE)
+    sim.advance(2 * DAY)
+    assert billed(engine) == [-1, 0, 1, 2, 3, 2, 4]
+
+
+def test_an_instant_that_a_deleted_row_was_to_run_again_can_be_dismissed(start, engine):
+    sim = start(Renew(failing=[1]), misfire=CatchUp(12))
+    sim.advance(DAY)
+    sim.pool.retry("Renew", 1)
+    with engine.begin() as connection:
+        connection.execute(delete(Message))
+    sim.pool.cancel("Renew", 1, scheduled_for=day(1))
+    assert on_record(sim, "cancelled") == [(1, 0, "error")]
 
 
 def test_a_row_that_has_no_recoveries_goes_on_to_its_next_instants_after_a_crash(start, engine):

@@ -37,14 +37,14 @@ def retry(queue: Queue, id: RowId, instant: datetime | None) -> None:
         if not is_rows_own and not spec.recurrence:
             raise Refused(f"{spec.name} {row[0]} is for {row.job_scheduled_for or row.job_due_at}, not for {instant}")
         on_record = None if is_rows_own else instant
-        if spec.recurrence and is_rows_own and (instant is None or row.job_state != PENDING):
-            on_record = instants.to_retry(transaction, queue, row)
+        if spec.recurrence and is_rows_own:
+            on_record = (instants.own_on_record if instant else instants.to_retry)(transaction, queue, row)
         if not on_record and (row.job_state == DONE or row.dp_missed > 1):
             what = "is done, and finished work is not retried" if row.job_state == DONE else "cannot be retried"
             raise Refused(f"{spec.name} {row[0]} {what}; {_how_to_run(queue, row, now)}")
         refuse_if_claimed(queue, row, now)
         if on_record:
-            instants.retry(transaction, queue, row, on_record, schedule)
+            instants.retry(transaction, queue, row, on_record, schedule, revives=instant is None)
         else:
             change(transaction, queue, [row[0]], _asked_for(queue, row, now))
 
@@ -86,12 +86,19 @@ def dismiss(queue: Queue, id: object, instant: datetime) -> None:
     """The row itself may have been deleted."""
     if not queue.spec.recurrence:
         raise Refused(f"{queue.spec.name} has no recurrence, and so no instants on record; leave scheduled_for out")
-    schedule = None
+    schedule, row_id = None, None
     with suppress(NotFound):
         row_id = read_id(queue, id)
         id = stored_id(queue, row_id)
         schedule = instants.schedule_of(queue, row_id)
-    queue.database.write(lambda transaction: instants.dismiss(transaction, queue, id, instant, schedule))
+
+    def write(transaction: Transaction) -> None:
+        row = None
+        with suppress(NotFound, Refused):
+            row = None if row_id is None else lock(transaction, queue, row_id)
+        instants.dismiss(transaction, queue, id, row, instant, schedule)
+
+    queue.database.write(write)
 
 
 def cancel(transaction: Transaction, queue: Queue, id: RowId) -> None:
@@ -107,7 +114,7 @@ def cancel(transaction: Transaction, queue: Queue, id: RowId) -> None:
     elif row.job_state != CANCELLED and not was_to_run_again:
         raise Refused(f"{queue.spec.name} {row[0]} is {row.job_state}; only pending or running work can be cancelled")
     if queue.spec.recurrence:
-        instants.end_retries(transaction, queue, row)
+        instants.note_cancelled(transaction, queue, row)
 
 
 def cancel_request(transaction: Transaction, queue: Queue, id: RowId) -> CancelRequest | None:
@@ -146,6 +153,8 @@ def _reschedule_unless_changed(queue: Queue, id: RowId, at: datetime | None, dec
         if row.job_state != PENDING and not spec.recurrence:
             advice = _how_to_run(queue, row, now)
             raise Refused(f"{spec.name} {row[0]} is {row.job_state}, and only pending work can be moved; {advice}")
+        if at and spec.recurrence and spec.misfire:
+            instants.refuse_going_back(transaction, queue, row, schedule, at)
         values = pending(at or now) | queue.values_for(None) | {"dp_ids": [row[0]], "job_scheduled_for": at or now}
         if next_instant:
             values |= {"job_due_at": next_instant.claim.scheduled_for} | first_instants.values_of(next_instant)

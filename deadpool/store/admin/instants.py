@@ -2,25 +2,26 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from sqlalchemy import ColumnElement, delete, func, null, select, update
 
 from deadpool.model.claim import Claim, Missed, Position
 from deadpool.model.errors import NotFound, Refused
-from deadpool.model.intent import CANCELLED, FAILED, PENDING, SKIPPED
+from deadpool.model.intent import CANCELLED, DONE, FAILED, PENDING, SKIPPED
 from deadpool.model.listing import ALL_TENANTS, RowFilter
 from deadpool.model.records import InstantRecord, Occurrence
 from deadpool.rules import intent_times
 from deadpool.rules.misfire import pass_over
-from deadpool.schedules import Once, Schedule
+from deadpool.schedules import Once, Schedule, following
+from deadpool.schedules.instants import TICK
 from deadpool.store.admin import locked_rows
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Query, Record
 from deadpool.store.queues import first_instants, instant_records, outcomes
 from deadpool.store.queues.attempt_history import id_as_text
-from deadpool.store.queues.instant_records import row_key
+from deadpool.store.queues.instant_records import EARLY, row_key
 from deadpool.store.queues.lookup import DeletedId, RowId, find, read_key
 from deadpool.store.queues.queue import Queue
 from deadpool.store.queues.stretches import Stretch
@@ -99,15 +100,17 @@ def schedule_of(queue: Queue, id: RowId) -> Schedule | None:
     return found[0] if found else None
 
 
+def own_on_record(transaction: Transaction, queue: Queue, row: Record) -> datetime | None:
+    """The instant at which a row has ended, if there is a record of it."""
+    instant: datetime | None = row.job_scheduled_for
+    return instant if instant and row.job_state != PENDING and _covering(transaction, queue, row[0], instant) else None
+
+
 def to_retry(transaction: Transaction, queue: Queue, row: Record) -> datetime | None:
     """The instant on record that a plain `retry` of this row means, if there is one."""
     c = transaction.tables.instants.c
-    if row.job_state != PENDING:
-        return (
-            row.job_scheduled_for
-            if row.job_scheduled_for and _covering(transaction, queue, row[0], row.job_scheduled_for)
-            else None
-        )
+    if (own := own_on_record(transaction, queue, row)) or row.job_state not in (PENDING, CANCELLED):
+        return own
     is_waiting = not row.job_attempts and row.job_scheduled_for in (row.job_due_at, None)
     # With no misfire policy, an older failure is not run: yesterday's digest has been overtaken by today's.
     if not is_waiting or not (queue.spec.misfire or row.job_error):
@@ -116,15 +119,28 @@ def to_retry(transaction: Transaction, queue: Queue, row: Record) -> datetime | 
     return transaction.execute(failed).scalar()
 
 
-def retry(transaction: Transaction, queue: Queue, row: Record, instant: datetime, schedule: Schedule | None) -> None:
-    """Send a locked row on a detour to this instant, or add the instant to the detour that it is on."""
+def retry(
+    transaction: Transaction,
+    queue: Queue,
+    row: Record,
+    instant: datetime,
+    schedule: Schedule | None,
+    *,
+    revives: bool = False,
+) -> None:
+    """Send a locked row on a detour to this instant, or add the instant to the detour that it is on.
+
+    A cancelled row is cancelled again afterwards, unless the retry `revives` it.
+    """
     instants, now = transaction.tables.instants, transaction.read_clock()
     record = _single(transaction, queue, row[0], instant, schedule)
     returns_to = _position(transaction, queue, row)
+    if revives and returns_to.state == CANCELLED:
+        returns_to = returns_to._replace(state=PENDING, error=None)
     retried = {"is_retried": True, "returns_to": instant_records.stored(returns_to), "expires_at": None}
     current = _current(transaction, queue, row) if row.job_state == PENDING else None
     if current is None:  # An earlier detour may never have ended, and would take the row back to where it was then.
-        end_retries(transaction, queue, row)
+        _end_retries(transaction, queue, row)
     transaction.execute(update(instants).where(instants.c.id == record.id).values(retried))
     if current is None or current.id == record.id:
         position = intent_times.retried_at(instant, record.attempts, now)
@@ -142,21 +158,50 @@ def retry_failed(queue: Queue, wanted: RowFilter) -> int:
     return count
 
 
-def dismiss(transaction: Transaction, queue: Queue, id: object, instant: datetime, schedule: Schedule | None) -> None:
+def dismiss(
+    transaction: Transaction, queue: Queue, id: object, row: Record | None, instant: datetime, schedule: Schedule | None
+) -> None:
+    """`row` is locked, or is None if the job has the row no longer."""
     record, instants = _single(transaction, queue, id, instant, schedule), transaction.tables.instants
-    if record.is_retried:
+    now = transaction.read_clock()
+    if row and record.is_retried:
         raise Refused(f"{queue.spec.name} {id} is to run {instant} again; to stop that, cancel the row")
-    expires_at = instant_records.expiry(queue.spec, CANCELLED, transaction.read_clock())
-    values = {"state": CANCELLED, "late_from": None, "expires_at": expires_at}
+    if row and record.returns_to and row.job_scheduled_for == instant:  # It was cancelled on its detour.
+        locked_rows.refuse_if_claimed(queue, row, now)
+        position = _position(transaction, queue, row)
+        locked_rows.change(transaction, queue, [row[0]], outcomes.columns_of(position) | {"job_state": position.state})
+    values = _not_retried(queue, CANCELLED, now) | {"state": CANCELLED, "late_from": None}
     transaction.execute(update(instants).where(instants.c.id == record.id).values(values))
 
 
-def end_retries(transaction: Transaction, queue: Queue, row: Record) -> None:
-    """The row will not run the instants that it was asked to, so their records stand for them again."""
-    instants, now = transaction.tables.instants, transaction.read_clock()
-    for state in (FAILED, SKIPPED, CANCELLED):
-        retried = update(instants).where(*_of_row(queue, row[0]), instants.c.is_retried, instants.c.state == state)
-        transaction.execute(retried.values(is_retried=False, expires_at=instant_records.expiry(queue.spec, state, now)))
+def note_cancelled(transaction: Transaction, queue: Queue, row: Record) -> None:
+    """The row's retries end. If it was on a detour, that record does not expire, since it holds the row's place."""
+    instants, current = transaction.tables.instants, _current(transaction, queue, row)
+    _end_retries(transaction, queue, row)
+    if current:
+        kept = {"returns_to": current.returns_to, "expires_at": None}
+        transaction.execute(update(instants).where(instants.c.id == current.id).values(kept))
+
+
+def refuse_going_back(
+    transaction: Transaction, queue: Queue, row: Record, schedule: Schedule | None, to: datetime
+) -> None:
+    """Under a misfire policy, a row that was moved back over instants that it has had would run them again."""
+    c, position = transaction.tables.instants.c, _position(transaction, queue, row)
+    if position.scheduled_for is None:
+        had_until = position.due_at + (queue.spec.delay or timedelta(0))
+    else:
+        had_until = position.scheduled_for if position.state == DONE else position.scheduled_for - TICK
+    has_run = row.job_worker or row.job_attempts or row.job_recoveries
+    again = following(schedule, to - TICK) if schedule and has_run else None
+    if transaction.execute(
+        select(c.id).where(*_of_row(queue, row[0]), c.state == EARLY, c.scheduled_for == to)
+    ).first():
+        again = to
+    elif again is None or again > min(had_until, transaction.read_clock()):
+        return
+    advice = "choose a later time, or to run a failed or skipped instant, use retry with scheduled_for"
+    raise Refused(f"{queue.spec.name} {row[0]} has already had {again}, and would run it again; {advice}")
 
 
 def owes_one_or_has_not_begun(transaction: Transaction, queue: Queue, row: Record, now: datetime) -> bool:
@@ -182,19 +227,19 @@ def note_rescheduled(
 ) -> None:
     """Put on record the instants that were due, and that a row leaves behind in moving to another."""
     now, position = transaction.read_clock(), _position(transaction, queue, row)
-    end_retries(transaction, queue, row)
+    _end_retries(transaction, queue, row)
     first, claim = position.scheduled_for, queue.to_claim(row, "", now)
     if first is None or first == to or _covering(transaction, queue, row[0], first):
         return
     until = min(
-        filter(None, (now if position.state == PENDING else row.job_finished_at, to and to - to.resolution)),
+        filter(None, (now if position.state == PENDING else row.job_finished_at, to and to - TICK)),
         default=now,
     )
     if position.state in (FAILED, SKIPPED):
         ended = replace(claim, scheduled_for=first, attempt=position.attempts)
         reason = "error" if position.state == FAILED else "declined"
         record = instant_records.of_instant(queue, ended, position.state, reason, position.error, now)
-        instant_records.add(transaction, [record])
+        instant_records.add(transaction, [record, *instant_records.of_early_ones(queue, [ended], now)])
     elif position.state in (PENDING, CANCELLED) and first <= until:
         missed = pass_over(schedule or Once(first), first, until, 0, RESCHEDULED, now)
         assert missed is not None
@@ -208,6 +253,18 @@ def _retry_one(queue: Queue, id: RowId, instant: datetime) -> None:
         retry(transaction, queue, row, instant, None)
 
     queue.database.write(write)
+
+
+def _end_retries(transaction: Transaction, queue: Queue, row: Record) -> None:
+    """The row will not run the instants that it was asked to, so their records stand for them again."""
+    instants, now = transaction.tables.instants, transaction.read_clock()
+    retried = update(instants).where(*_of_row(queue, row[0]), instants.c.returns_to.is_not(None))
+    for state in (FAILED, SKIPPED, CANCELLED):
+        transaction.execute(retried.where(instants.c.state == state).values(_not_retried(queue, state, now)))
+
+
+def _not_retried(queue: Queue, state: str, now: datetime) -> dict[str, Any]:
+    return {"is_retried": False, "returns_to": None, "expires_at": instant_records.expiry(queue.spec, state, now)}
 
 
 def _position(transaction: Transaction, queue: Queue, row: Record) -> Position:
@@ -231,7 +288,7 @@ def _current(transaction: Transaction, queue: Queue, row: Record) -> Record | No
 def _covering(transaction: Transaction, queue: Queue, id: object, instant: datetime) -> Record | None:
     instants = transaction.tables.instants
     c = instants.c
-    covers = c.scheduled_for <= instant, func.coalesce(c.missed_until, c.scheduled_for) >= instant
+    covers = c.scheduled_for <= instant, func.coalesce(c.missed_until, c.scheduled_for) >= instant, c.state != EARLY
     newest_first = select(instants).where(*_of_row(queue, id), *covers).order_by(c.scheduled_for.desc(), c.id.desc())
     return transaction.execute(newest_first.limit(1).with_for_update()).first()
 

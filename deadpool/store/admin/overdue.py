@@ -45,7 +45,7 @@ def find(transaction: Transaction, queue: Queue, plan: Plan | None, backlog: Bac
     running = _late_among(transaction, spec, _times_of(queue, RUNNING).limit(MOST_ROWS), cutoff)
     parts = [backlog.overdue, running.overdue]
     if spec.recurrence:
-        failed = _late_among(transaction, spec, _times_of(queue, FAILED).limit(MOST_ROWS), cutoff)
+        failed = _late_among(transaction, spec, _times_of(queue, FAILED).limit(MOST_ROWS), cutoff, have_ended=True)
         parts += [failed.overdue, _records(transaction, queue, cutoff)]
     elif spec.is_scheduled:
         parts += _scheduled_instants(transaction, queue, plan, cutoff)
@@ -57,11 +57,13 @@ def _times_of(queue: Queue, state: str) -> Query:
     return select(c.job_scheduled_for, c.job_due_at).where(in_state(c, state), *queue.among_jobs([queue.spec.name]))
 
 
-def _late_among(transaction: Transaction, spec: Spec, rows: Query, cutoff: datetime) -> Backlog:
+def _late_among(
+    transaction: Transaction, spec: Spec, rows: Query, cutoff: datetime, *, have_ended: bool = False
+) -> Backlog:
     first = rows.subquery().c
     instant, is_late = first.job_scheduled_for, first.job_scheduled_for < cutoff
     # A new row has no instant yet. Unless a schedule will give it one, that is its due time after the job's delay.
-    if not (spec.schedules_new_rows and (spec.repeat or spec.recurrence)):
+    if have_ended or not (spec.schedules_new_rows and (spec.repeat or spec.recurrence)):
         is_late |= instant.is_(None) & (first.job_due_at < cutoff - (spec.delay or timedelta(0)))
     late_instant = case((is_late, func.coalesce(instant, first.job_due_at)))
     found = select(func.count(), func.count(case((is_late, 1))), func.max(late_instant)).subquery().c

@@ -15,7 +15,7 @@ from deadpool.model.intent import PENDING
 from deadpool.rules.failures import failed
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import skipping_locked
-from deadpool.store.queues import outcomes
+from deadpool.store.queues import instant_records, outcomes
 from deadpool.store.queues.grouped_updates import Group, update_groups
 from deadpool.store.queues.session import RunSession
 from deadpool.store.queues.table import in_state
@@ -58,9 +58,12 @@ def decide_each(queue: "Queue", claims: list[Claim], decide: Decide) -> list[Out
 @contextmanager
 def loaded(queue: "Queue", claims: list[Claim]) -> Iterator[dict[Claim, Exception]]:
     """Load the rows, if the job's `recurrence` will want to see them. Gives the errors of those that cannot be read."""
+    is_needed = bool(claims and queue.spec.recurrence)
+    if is_needed:
+        queue.database.read(lambda transaction: instant_records.describe(transaction, queue, claims))
     session = RunSession(queue)
     try:
-        unreadable = queue.load(session, claims) if claims and queue.spec.recurrence else {}
+        unreadable = queue.load(session, claims) if is_needed else {}
         session.attach(claims)
         yield unreadable
     finally:

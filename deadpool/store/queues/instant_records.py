@@ -1,18 +1,21 @@
 """Keeps a record of each instant of a recurring row that failed or was skipped, since the row itself moves on."""
 
+import functools
 import json
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import select, update
+from sqlalchemy import Table, bindparam, select, update
 
 from deadpool.grouping import grouped
 from deadpool.model.claim import Claim, Detour, Missed, Outcome, Position
-from deadpool.model.intent import DONE, FAILED, SKIPPED
+from deadpool.model.intent import DONE, FAILED, PENDING, SKIPPED
 from deadpool.model.spec import Spec
 from deadpool.rules.deadlines import LATE_REASONS
+from deadpool.schedules.instants import shifted
 from deadpool.store.db.transaction import Transaction
+from deadpool.store.dialects.base import Dialect, Query
 from deadpool.store.queues.attempt_history import id_as_text, stored_error
 from deadpool.store.queues.lookup import key_of
 
@@ -20,6 +23,10 @@ if TYPE_CHECKING:
     from deadpool.store.queues.queue import Queue
 
 KEPT_FOR = timedelta(days=30)
+EARLY = "early"
+"""The state of a record that is never listed. It keeps a row that is moved back from meeting that instant again."""
+EARLY_KEPT_FOR = timedelta(days=400)
+"""Counted from the instant, which a row may reach only after a long outage."""
 
 
 def row_key(queue: "Queue", id: object) -> str:
@@ -28,24 +35,21 @@ def row_key(queue: "Queue", id: object) -> str:
 
 
 def describe(transaction: Transaction, queue: "Queue", claims: Sequence[Claim]) -> None:
-    """Tell these claims of the pauses that their instants may have fallen in, and of any detour that they are on."""
-    spec, c = queue.spec, transaction.tables.pauses.c
-    since = c.ended_at >= min(claim.scheduled_for for claim in claims)
-    ended = select(c.began_at, c.ended_at).where(c.job == spec.name, since).order_by(c.ended_at)
-    pauses = [(began, ended) for began, ended in transaction.execute(ended)]
-    by_key = {row_key(queue, claim.id): claim for claim in claims if not claim.is_untouched}
+    """Tell these claims of the pauses that their instants may have fallen in, of detours, and of what ran early."""
+    tables, job = transaction.tables, queue.spec.name
+    since = min(claim.scheduled_for for claim in claims)
+    pauses = [(began, ended) for began, ended in transaction.execute(_pauses(tables.pauses), {"job": job, "at": since})]
     for claim in claims:
         claim.pauses = pauses
-    if not by_key:
-        return
-    c = transaction.tables.instants.c
-    retried = select(c.row_key, c.id, c.scheduled_for, c.attempts, c.is_retried, c.returns_to)
-    retried = retried.where(c.job == spec.name, transaction.dialect.among(c.row_key, "keys"), c.returns_to.is_not(None))
-    found = transaction.execute(retried.order_by(c.scheduled_for), {"keys": list(by_key)})
+    by_key = {row_key(queue, claim.id): claim for claim in claims}
+    steering = _retried_or_early(tables.instants, transaction.dialect)
+    found = transaction.execute(steering, {"job": job, "keys": list(by_key)})
     for key, records in grouped(found, lambda record: record.row_key).items():
-        claim = by_key[key]
-        if own := next((each for each in records if each.scheduled_for == claim.scheduled_for), None):
-            waiting = ((each.scheduled_for, each.attempts) for each in records if each.is_retried and each is not own)
+        claim, retried = by_key[key], [each for each in records if each.returns_to]
+        claim.ran_early = frozenset(each.scheduled_for for each in records if each.state == EARLY)
+        own = next((each for each in retried if each.scheduled_for == claim.scheduled_for), None)
+        if own and not claim.is_untouched:
+            waiting = ((each.scheduled_for, each.attempts) for each in retried if each.is_retried and each is not own)
             claim.detour = Detour(own.id, position_in(own.returns_to), next(waiting, None))
 
 
@@ -61,10 +65,11 @@ def write(transaction: Transaction, queue: "Queue", outcomes: Sequence[Outcome],
         transaction.execute(late.values(late_from=None), {"keys": succeeded})
     records = [of_stretch(queue, each.claim, each.missed) for each in outcomes if each.missed]
     for each in moving:
-        if each.state in (FAILED, SKIPPED) and not each.is_missed:
+        if each.state in (FAILED, SKIPPED) and not each.is_missed and (each.claim.detour or each.row_state == PENDING):
             error = stored_error(transaction, queue, each)
             records.append(of_instant(queue, each.claim, each.state, each.reason, error, now))
-    add(transaction, records)
+    left_behind = [each.claim for each in outcomes if (each.moves_to or each.state == DONE) and not each.claim.detour]
+    add(transaction, records + of_early_ones(queue, left_behind, now))
 
 
 def add(transaction: Transaction, records: list[dict[str, Any]]) -> None:
@@ -106,6 +111,15 @@ def of_stretch(queue: "Queue", claim: Claim, missed: Missed) -> dict[str, Any]:
     return record | times | {"missed": missed.instants, "attempts": 0}
 
 
+def of_early_ones(queue: "Queue", claims: Sequence[Claim], now: datetime) -> list[dict[str, Any]]:
+    """A record for each of these claims whose instant has ended before its time."""
+    return [
+        of_instant(queue, claim, EARLY, None, None, now) | {"expires_at": shifted(claim.scheduled_for, EARLY_KEPT_FOR)}
+        for claim in claims
+        if claim.scheduled_for > now
+    ]
+
+
 def expiry(spec: Spec, state: str, now: datetime) -> datetime | None:
     if state == FAILED and spec.catches_up:
         return None
@@ -120,3 +134,18 @@ def position_in(text: str) -> Position:
     values = json.loads(text)
     times = {name: values[name] and datetime.fromisoformat(values[name]) for name in ("scheduled_for", "due_at")}
     return Position(**values | times)
+
+
+@functools.cache
+def _pauses(pauses: Table) -> Query:
+    c = pauses.c
+    ended_since = c.job == bindparam("job"), c.ended_at >= bindparam("at")
+    return select(c.began_at, c.ended_at).where(*ended_since).order_by(c.ended_at)
+
+
+@functools.cache
+def _retried_or_early(instants: Table, dialect: Dialect) -> Query:
+    c = instants.c
+    records = select(c.row_key, c.id, c.state, c.scheduled_for, c.attempts, c.is_retried, c.returns_to)
+    of_rows = c.job == bindparam("job"), dialect.among(c.row_key, "keys")
+    return records.where(*of_rows, c.returns_to.is_not(None) | (c.state == EARLY)).order_by(c.scheduled_for)
