@@ -76,8 +76,10 @@ class Claim:
     pauses: Sequence[tuple[datetime, datetime]] = ()
     """For a recurring row: when each of its job's pauses since its instant began and ended, in order."""
     detour: Detour | None = None
-    ran_early: frozenset[datetime] = frozenset()
-    """For a recurring row: the instants that it has had before their time, and that must not come again."""
+    already_had: frozenset[datetime] = frozenset()
+    """For a recurring row: the instants from its own on that it has had, as by running early."""
+    is_performed: bool = False
+    """For a recurring row: whether its instant has succeeded already, although the row could not move on from it."""
     row: Any = None
     """The application's object, once an intent has been loaded."""
     read_at: float = 0.0
@@ -184,6 +186,8 @@ class Outcome:
     recoveries: int | None = None
     moves_to: Position | None = None
     """Where a row that is not finished goes from here: to its next instant, or to the start of its next stage."""
+    is_performed: bool = False
+    """Whether a recurring row's instant has succeeded, although the row fails, since its schedule is now invalid."""
     holds_tenant: bool = False
     """Whether all of the tenant's rows are to wait until `due_at`."""
     missed: Missed | None = None

@@ -16,12 +16,12 @@ from deadpool.schedules.instants import TICK
 
 
 def own_schedule(spec: Spec, claim: Claim) -> Schedule | None:
-    """What the job's `recurrence` says of this row, if the row has been loaded, less the instants that ran early."""
+    """What the job's `recurrence` says of this row, if the row has been loaded, less the instants that it has had."""
     schedule = spec.recurrence(claim.row) if spec.recurrence and claim.row is not None else None
     if not isinstance(schedule, Schedule | None):
         raise PolicyError(f"{spec.name}.recurrence returned {schedule!r}; return a Schedule or None")
-    if schedule and claim.ran_early:
-        return schedule.only(lambda instant: instant.astimezone(UTC) not in claim.ran_early)
+    if schedule and claim.already_had:
+        return schedule.only(lambda instant: instant.astimezone(UTC) not in claim.already_had)
     return schedule
 
 
@@ -102,7 +102,8 @@ def with_next_instant(spec: Spec, outcome: Outcome, now: datetime) -> Outcome:
             reason = PAUSED if _end_of_pause(spec, claim, next_at) else MISFIRE
             missed, next_at = pass_over(schedule, next_at, now, 0, reason, now), following(schedule, now)
     except Exception as error:
-        return _without_schedule(spec, outcome, error)
+        failure = replace(outcome, state=FAILED, reason="error", error=describe(error), exception=error)
+        return replace(failure, is_performed=outcome.state == DONE)
     return replace(outcome, moves_to=_at(next_at), missed=missed)
 
 
@@ -121,15 +122,6 @@ def split(missed: Missed, schedule: Schedule | None, instant: datetime) -> list[
     ranges = [(missed.first, instant - TICK), (following(schedule, instant), missed.until)]
     parts = (pass_over(schedule, at, end, 0, missed.reason, missed.noted_at) for at, end in ranges if at and at <= end)
     return [each for each in parts if each]
-
-
-def _without_schedule(spec: Spec, outcome: Outcome, error: Exception) -> Outcome:
-    """The row fails. If its instant is done, it gives that up, so that a retry counts from there as for a new row."""
-    claim, text, moves_to = outcome.claim, describe(error), None
-    if outcome.state == DONE:
-        counts_from = claim.scheduled_for - (spec.delay or timedelta(0))
-        moves_to = Position(None, counts_from, state=FAILED, error=text)
-    return replace(outcome, state=FAILED, reason="error", error=text, exception=error, moves_to=moves_to)
 
 
 def _at(instant: datetime | None) -> Position | None:

@@ -5,10 +5,18 @@ import os
 from collections import Counter
 from contextlib import suppress
 from datetime import datetime
+from typing import NamedTuple
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from sqlalchemy import MetaData, select, update
 
 from deadpool import CatchUp, Every, IntentJob, Retry, RunLatest, SkipMissed
@@ -16,13 +24,19 @@ from deadpool.testing import Simulation
 from tests.support.app import Effect, Task, add, effects, rows
 from tests.support.waiting import HOUR, MINUTE, START
 
-ids = st.integers(1, 2)
+IDS = (1, 2)
+ids = st.sampled_from(IDS)
 spans = st.integers(0, 20).map(lambda count: count * 17 * MINUTE)
 MISFIRES = [None, RunLatest(), SkipMissed(), CatchUp(2), CatchUp(50, after_pause=True)]
+INVALID = "often"
 
 
 def hour_of(instant):
     return round((instant - START) / HOUR)
+
+
+def every(hours):
+    return Every(hours * HOUR, anchor=START)
 
 
 class Hourly(IntentJob[Task]):
@@ -32,9 +46,10 @@ class Hourly(IntentJob[Task]):
 
     def __init__(self):
         self.failing, self.running, self.overlapped = set(), set(), False
+        self.spoiling, self.spoiled_at = set(), set()
 
     def recurrence(self, task):
-        return Every(int(task.note) * HOUR, anchor=START)
+        return every(int(task.note))
 
     def perform(self, task, run):
         self.overlapped |= task.id in self.running
@@ -44,6 +59,9 @@ class Hourly(IntentJob[Task]):
         finally:
             self.running.discard(task.id)
         run.session.add(Effect(what=f"{task.id} {hour_of(run.scheduled_for)}"))
+        if task.id in self.spoiling:
+            task.note = INVALID
+            self.spoiled_at.add((task.id, hour_of(run.scheduled_for)))
         if task.id in self.failing:
             raise OSError
 
@@ -60,10 +78,14 @@ def machine_on(url, engine):
             self.job = Hourly().using(misfire=misfire)
             self.sim = Simulation([self.job], start=START, database=url, raise_errors=False).__enter__()
             self.pool = self.sim.pool
-            for id in (1, 2):
+            for id in IDS:
                 add(engine, Task, id=id, note="1")
             self.sim.advance(MINUTE)
-            self.owed, self.cancelled = {1: set(), 2: set()}, set()  # For each row, the hours that were its instants.
+            (tables := MetaData()).reflect(engine, only=["deadpool_instants"])
+            self.instants = tables.tables["deadpool_instants"].c
+            self.hours_apart, self.cancelled = dict.fromkeys(IDS, 1), set()
+            self.owed = set()  # Each instant that has come, as the row's id and the hour.
+            self.asked_early = set()
 
         def teardown(self):
             if hasattr(self, "sim"):
@@ -72,13 +94,21 @@ def machine_on(url, engine):
         def row(self, id):
             return rows(engine, Task)[id - 1]
 
+        def set_note(self, id, note):
+            with engine.begin() as connection:
+                connection.execute(update(Task).where(Task.id == id).values(note=str(note)))
+
         def let_pass(self, how, span):
-            before = self.sim.now
+            before, having_instants = self.sim.now, set(IDS) - self.cancelled
+            if not isinstance(self.job.misfire, CatchUp):  # `reschedule` has found these rows' schedules invalid.
+                having_instants -= {each.id for each in rows(engine, Task) if self.position(each).has_no_instant}
             how(span)
-            for row in rows(engine, Task):
-                if row.id not in self.cancelled:
-                    passed = Every(int(row.note) * HOUR, anchor=START).between(before, self.sim.now)
-                    self.owed[row.id] |= set(map(hour_of, passed))
+            for id in having_instants:
+                self.owed |= {(id, hour_of(each)) for each in every(self.hours_apart[id]).between(before, self.sim.now)}
+
+        def note_if_restarted(self, id):
+            if self.position(self.row(id)).state != "cancelled":
+                self.cancelled.discard(id)
 
         @rule(span=spans)
         def advance(self, span):
@@ -100,79 +130,141 @@ def machine_on(url, engine):
         def break_or_mend(self, id):
             self.job.failing ^= {id}
 
+        @rule(id=ids, by=st.sampled_from(["an edit", "perform"]))
+        def spoil_or_mend_the_schedule(self, id, by):
+            if self.row(id).note == INVALID:
+                self.job.spoiling.discard(id)
+                self.set_note(id, self.hours_apart[id])
+            elif by == "perform":
+                self.job.spoiling.add(id)
+            else:
+                self.set_note(id, INVALID)
+
         @rule(id=ids, back=st.integers(0, 6), call=st.sampled_from(["retry", "retry", "cancel"]))
         def retry_or_dismiss_an_instant(self, id, back, call):
             instant = START + (int((self.sim.now - START) / HOUR) - back) * HOUR
-            if self.row(id).job_state != "cancelled" or self.row(id).job_scheduled_for != instant:
-                with suppress(LookupError, ValueError):
-                    getattr(self.pool, call)(self.job, id, scheduled_for=instant)
+            with suppress(LookupError, ValueError):
+                getattr(self.pool, call)(self.job, id, scheduled_for=instant)
+            self.note_if_restarted(id)
 
-        @rule(id=ids)
-        def retry_a_failure(self, id):
-            row = self.row(id)
-            has_failure = any(each.id == id for each in self.pool.occurrences(self.job, state="failed"))
-            if has_failure and row.job_error and row.job_state == "pending":
+        @rule(id=ids, wait=st.sampled_from([0, 1, 1]))
+        def retry(self, id, wait):
+            """With no failure to retry, this runs the row's next instant early."""
+            with suppress(ValueError):
                 self.pool.retry(self.job, id)
+            self.note_if_restarted(id)
+            if (instant := self.row(id).job_scheduled_for) and instant > self.sim.now:
+                self.asked_early.add((id, hour_of(instant)))
+            if wait:
+                self.let_pass(self.sim.advance, wait * MINUTE)
 
         @rule(id=ids)
         def cancel(self, id):
-            self.pool.cancel(self.job, id)
-            self.cancelled.add(id)
+            with suppress(ValueError):
+                self.pool.cancel(self.job, id)
+                self.cancelled.add(id)
 
         @rule(id=ids)
         def reschedule(self, id):
             with suppress(ValueError):
                 self.pool.reschedule(self.job, id)
-                self.cancelled.discard(id)
+            self.note_if_restarted(id)
+
+        @precondition(lambda self: self.job.misfire)
+        @rule(id=ids, span=spans)
+        def move_back(self, id, span):
+            self.set_note(id, self.hours_apart[id])
+            with suppress(ValueError):
+                self.pool.reschedule(self.job, id, at=every(self.hours_apart[id]).next_after(self.sim.now - span))
+            self.note_if_restarted(id)
 
         @rule(id=ids, hours=st.integers(1, 3))
         def edit(self, id, hours):
             """The instants that are due are settled first, since afterwards nobody can tell which they were."""
+            self.set_note(id, self.hours_apart[id])
             with suppress(ValueError):
-                next_instant = self.job.recurrence(self.row(id)).next_after(self.sim.now)
-                self.pool.reschedule(self.job, id, at=next_instant)
-                with engine.begin() as connection:
-                    connection.execute(update(Task).where(Task.id == id).values(note=str(hours)))
+                self.pool.reschedule(self.job, id, at=every(self.hours_apart[id]).next_after(self.sim.now))
+                self.set_note(id, hours)
+                self.hours_apart[id] = hours
                 self.pool.reschedule(self.job, id)
-                self.cancelled.discard(id)
+            self.note_if_restarted(id)
+
+        @rule()
+        def mend_everything_and_catch_up(self):
+            """What counted as still to run does run."""
+            owed = {(id, hour) for id, hour in self.owed if id not in self.cancelled}
+            self.job.failing.clear()
+            self.job.spoiling.clear()
+            for id in IDS:
+                self.set_note(id, self.hours_apart[id])
+            self.pool.resume(self.job)
+            for _ in range(2):
+                self.let_pass(self.sim.advance, 3 * HOUR)
+                self.pool.retry_failed(self.job)
+            self.let_pass(self.sim.advance, 3 * HOUR)
+            done, records = self.done(), self.records()
+            assert [each for each in owed if not done[each] and not covering(records, *each)] == []
 
         @invariant()
         def each_instant_is_done_once_or_is_on_record_or_still_to_run(self):
-            done = Counter(tuple(map(int, each.split())) for each in effects(engine))
+            done, records = self.done(), self.records()
             assert set(done.values()) <= {1} and not self.job.overlapped
-            records = [
-                each
-                for state in ("failed", "skipped", "cancelled")
-                for each in self.pool.occurrences(self.job, state=state, limit=1000)
-            ]
             for row in rows(engine, Task):
-                to_run_from, retried = self.still_to_run(row)
-                for hour in self.owed[row.id]:
-                    covering = [
-                        each
-                        for each in records
-                        if each.id == row.id
-                        and hour_of(each.scheduled_for) <= hour <= hour_of(each.missed_until or each.scheduled_for)
-                        and (each.state != "cancelled" or each.reason)
-                    ]
-                    places = done[row.id, hour] + len(covering) + (hour in retried) + (hour >= to_run_from)
-                    assert places == 1, (row.id, hour, done, covering, retried, to_run_from)
+                position = self.position(row)
+                for instant in (each for each in self.owed if each[0] == row.id):
+                    on_record, hour = covering(records, *instant), instant[1]
+                    places = done[instant] + (hour in position.retried) + sum(each.missed <= 1 for each in on_record)
+                    # A row that has been moved back passes over an instant that ran early, and so does its stretch.
+                    # One whose schedule is invalid stays at the instant that made it so.
+                    if not (places and instant in self.asked_early | self.job.spoiled_at):
+                        places += sum(each.missed > 1 for each in on_record) + (hour >= position.hour)
+                    assert places == 1, (instant, done, on_record, position)
 
-        def still_to_run(self, row):
-            """The hour that the row is waiting for, and the earlier ones that it has been asked to run first."""
-            (tables := MetaData()).reflect(engine, only=["deadpool_instants"])
-            c = tables.tables["deadpool_instants"].c
+        def done(self):
+            return Counter(tuple(map(int, each.split())) for each in effects(engine))
+
+        def records(self):
+            """Without the rows themselves, which have no reason. One that has ended has yet to leave its position."""
+            states = ("failed", "skipped", "cancelled")
+            listed = [each for state in states for each in self.pool.occurrences(self.job, state=state, limit=1000)]
+            return [each for each in listed if each.reason]
+
+        def position(self, row):
+            c = self.instants
             with engine.connect() as connection:
                 found = connection.execute(
                     select(c.scheduled_for, c.is_retried, c.returns_to).where(c.row_key == str(row.id))
                 ).all()
-            found = [(hour_of(at.replace(tzinfo=at.tzinfo or START.tzinfo)), *rest) for at, *rest in found]
-            own = hour_of(row.job_scheduled_for)
-            returns_to = next((text for hour, _, text in found if hour == own and text), None)
-            waits_for = hour_of(datetime.fromisoformat(json.loads(returns_to)["scheduled_for"])) if returns_to else own
-            return waits_for, {hour for hour, is_retried, _ in found if is_retried}
+            found = [(at.replace(tzinfo=at.tzinfo or START.tzinfo), *rest) for at, *rest in found]
+            state, instant, due_at = row.job_state, row.job_scheduled_for, row.job_due_at
+            if text := next((text for at, _, text in found if at == instant and text), None):
+                returns_to = json.loads(text)
+                state = state if state == "cancelled" else returns_to["state"]
+                instant, due_at = (
+                    returns_to[name] and datetime.fromisoformat(returns_to[name])
+                    for name in ("scheduled_for", "due_at")
+                )
+            hour = hour_of(instant or every(1).next_after(due_at))
+            return Position(state, hour, {hour_of(at) for at, is_retried, _ in found if is_retried}, instant is None)
 
     return Periods
+
+
+class Position(NamedTuple):
+    """Where a row stands, apart from any retries: the first hour that it has yet to have, and those it runs first."""
+
+    state: str
+    hour: int
+    retried: set
+    has_no_instant: bool
+
+
+def covering(records, id, hour):
+    return [
+        each
+        for each in records
+        if each.id == id and hour_of(each.scheduled_for) <= hour <= hour_of(each.missed_until or each.scheduled_for)
+    ]
 
 
 def test_each_instant_of_each_row_is_accounted_for(url, engine):

@@ -390,17 +390,67 @@ class BreaksItsSchedule(Renew):
 
 
 @pytest.mark.parametrize("call", ["retry", "retry_failed", "reschedule"])
-@pytest.mark.parametrize(("misfire", "ran"), [(None, [2, 6]), (CatchUp(12), [2, 3, 4, 5, 6])])
-def test_an_instant_that_has_broken_its_rows_schedule_is_not_run_again(start, engine, call, misfire, ran):
+@pytest.mark.parametrize("misfire", [None, CatchUp(12)])
+def test_an_instant_that_has_broken_its_rows_schedule_is_not_run_again(start, engine, call, misfire):
     sim = start(BreaksItsSchedule(), misfire=misfire, delay=DAY + HOUR, deadline=Deadline(HOUR))
     sim.advance(4 * DAY)
     row = sim.pool.get("Renew", 1)
     assert (row.state, "often" in row.error, sim.pool.status()[0].overdue) == ("failed", True, 1)
-    assert len(on_record(sim, "failed")) == 1
+    assert [each[0] for each in on_record(sim, "failed")] == [2]
     set_hours(engine, "24")
     getattr(sim.pool, call)("Renew", *([] if call == "retry_failed" else [1]))
     sim.advance(day(6) + HOUR - sim.now)
-    assert (billed(engine), on_record(sim, "failed")) == (ran, [])
+    ran, skipped = ([2, 3, 4, 5, 6], []) if misfire else ([2, 5, 6], [(3, 2)])
+    assert (billed(engine), [each[:2] for each in on_record(sim, "skipped")]) == (ran, skipped)
+    assert on_record(sim, "failed") == []
+
+
+def test_a_row_whose_broken_schedule_is_mended_by_ending_it_is_done(start, engine):
+    class MayEnd(BreaksItsSchedule):
+        def recurrence(self, message):
+            return None if message.note == "0" else super().recurrence(message)
+
+    sim = start(MayEnd(), misfire=CatchUp(12))
+    sim.advance(3 * DAY)
+    set_hours(engine, "0")
+    sim.pool.retry("Renew", 1)
+    sim.advance(2 * DAY)
+    assert (billed(engine), sim.pool.get("Renew", 1).state) == ([1, 2], "done")
+    with pytest.raises(ValueError, match="is already past"):
+        sim.pool.reschedule("Renew", 1, at=day(1))
+
+
+def test_a_row_with_an_invalid_schedule_keeps_the_instants_that_it_owes_through_a_reschedule(start, engine):
+    sim = start(misfire=RunLatest())
+    sim.outage(3 * DAY)
+    for _ in ("while it is pending", "once it has failed"):
+        change_schedule(sim, engine, "often")
+        sim.advance(HOUR)
+    change_schedule(sim, engine, 24)
+    assert (on_record(sim, "failed"), on_record(sim, "skipped")) == ([(1, 0, "error")], [(2, 2, "rescheduled")])
+
+
+def test_a_new_row_runs_the_instant_that_a_deleted_one_with_its_id_ran_early(start, engine):
+    sim = start()
+    sim.pool.retry("Renew", 1)
+    sim.advance(HOUR)
+    with sim.session() as session:
+        session.execute(delete(Message))
+        session.add(Message(id=1))
+        session.commit()
+    sim.advance(DAY)
+    assert billed(engine) == [1, 1]
+
+
+def test_a_row_that_had_ended_and_is_cancelled_during_a_retry_does_not_run_its_last_instant_again(start, engine):
+    sim = start(job := Renew(failing=[1]), account=2, misfire=CatchUp(12))
+    sim.advance(3 * DAY)
+    job.failing.clear()
+    sim.pool.retry("Renew", 1, scheduled_for=day(1))
+    sim.pool.cancel("Renew", 1)
+    sim.pool.retry("Renew", 1)
+    sim.advance(DAY)
+    assert (billed(engine), sim.pool.get("Renew", 1).state) == ([2], "done")
 
 
 @pytest.mark.parametrize("is_dismissed", [False, True])
@@ -416,11 +466,9 @@ def test_a_row_that_is_cancelled_during_a_retry_keeps_its_place_however_long(sta
     sim.advance(40 * DAY)
     getattr(sim.pool, call)("Renew", 1)
     sim.advance(DAY)
-    ran, skipped = [2, 3, 44], []
-    if call == "retry":  # With nothing to retry, it runs the instant that the row was waiting for.
-        ran, skipped = ([2, 3, 4, 43, 44], [(5, 38)]) if is_dismissed else ([2, 3, 1, 43, 44], [(4, 39)])
+    # The failure's record has expired, so a retry runs the instant that the row was waiting for.
+    ran, skipped = ([2, 3, 4, 43, 44], [(5, 38)]) if call == "retry" else ([2, 3, 44], [])
     assert (billed(engine), [each[:2] for each in on_record(sim, "skipped")]) == (ran, skipped)
-    sim.advance(40 * DAY)
     assert [on_record(sim, state) for state in ("failed", "cancelled")] == [[], []]
 
 
@@ -442,10 +490,10 @@ def test_under_a_misfire_policy_a_row_cannot_be_moved_back_over_instants_that_it
     sim.advance(2 * DAY)
     sim.pool.retry("Renew", 1)
     sim.advance(HOUR)
-    for at in (day(1) - HOUR, day(2), day(3)):
-        with pytest.raises(ValueError, match="has already had"):
+    for at in (day(1) - HOUR, day(2), day(2) + MINUTE, day(3)):
+        with pytest.raises(ValueError, match="is already past"):
             sim.pool.reschedule("Renew", 1, at=at)
-    sim.pool.reschedule("Renew", 1, at=day(2) + MINUTE)
+    sim.pool.reschedule("Renew", 1, at=sim.now - MINUTE / 2)
     sim.advance(2 * DAY)
     assert billed(engine) == [-1, 0, 1, 2, 3, 2, 4]
 

@@ -130,6 +130,8 @@ class Performer:
     # Perform
 
     def _perform(self) -> None:
+        if self._spec.recurrence:
+            self._leave_out([Outcome(claim, DONE) for claim in self._claims if claim.is_performed])
         if self._spec.recurrence or self._spec.expires_after:
             self._leave_out_those_too_late()
         if self._spec.may_run or self._spec.recurrence:

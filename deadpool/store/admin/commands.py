@@ -86,19 +86,13 @@ def dismiss(queue: Queue, id: object, instant: datetime) -> None:
     """The row itself may have been deleted."""
     if not queue.spec.recurrence:
         raise Refused(f"{queue.spec.name} has no recurrence, and so no instants on record; leave scheduled_for out")
-    schedule, row_id = None, None
+    schedule, has_row = None, False
     with suppress(NotFound):
         row_id = read_id(queue, id)
-        id = stored_id(queue, row_id)
-        schedule = instants.schedule_of(queue, row_id)
-
-    def write(transaction: Transaction) -> None:
-        row = None
-        with suppress(NotFound, Refused):
-            row = None if row_id is None else lock(transaction, queue, row_id)
-        instants.dismiss(transaction, queue, id, row, instant, schedule)
-
-    queue.database.write(write)
+        id, schedule, has_row = stored_id(queue, row_id), instants.schedule_of(queue, row_id), True
+    queue.database.write(
+        lambda transaction: instants.dismiss(transaction, queue, id, instant, schedule, has_row=has_row)
+    )
 
 
 def cancel(transaction: Transaction, queue: Queue, id: RowId) -> None:
@@ -146,14 +140,14 @@ def _reschedule_unless_changed(queue: Queue, id: RowId, at: datetime | None, dec
     def move(transaction: Transaction) -> bool:
         row = lock(transaction, queue, id)
         refuse_if_claimed(queue, row, now)
-        if next_instant and spec.catches_up and instants.owes_one_or_has_not_begun(transaction, queue, row, now):
-            return True  # Its further instants will come from its new schedule anyway.
+        if next_instant and spec.recurrence and instants.keeps_its_place(transaction, queue, row, next_instant, now):
+            return True
         if next_instant and next_instant.claim.version != row.job_version:
             return False
         if row.job_state != PENDING and not spec.recurrence:
             advice = _how_to_run(queue, row, now)
             raise Refused(f"{spec.name} {row[0]} is {row.job_state}, and only pending work can be moved; {advice}")
-        if at and spec.recurrence and spec.misfire:
+        if at and spec.recurrence:
             instants.refuse_going_back(transaction, queue, row, schedule, at)
         values = pending(at or now) | queue.values_for(None) | {"dp_ids": [row[0]], "job_scheduled_for": at or now}
         if next_instant:

@@ -7,7 +7,8 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, delete, func, null, select, update
 
-from deadpool.model.claim import Claim, Missed, Position
+from deadpool.model.claim import Claim, Missed, Outcome, Position
+from deadpool.model.column_types import EARLIEST
 from deadpool.model.errors import NotFound, Refused
 from deadpool.model.intent import CANCELLED, DONE, FAILED, PENDING, SKIPPED
 from deadpool.model.listing import ALL_TENANTS, RowFilter
@@ -21,7 +22,7 @@ from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Query, Record
 from deadpool.store.queues import first_instants, instant_records, outcomes
 from deadpool.store.queues.attempt_history import id_as_text
-from deadpool.store.queues.instant_records import EARLY, row_key
+from deadpool.store.queues.instant_records import EARLY, MARKERS, PERFORMED, row_key
 from deadpool.store.queues.lookup import DeletedId, RowId, find, read_key
 from deadpool.store.queues.queue import Queue
 from deadpool.store.queues.stretches import Stretch
@@ -95,7 +96,8 @@ def schedule_of(queue: Queue, id: RowId) -> Schedule | None:
     """What the job's `recurrence` says of a row, or None if it cannot say. Call it outside any transaction."""
     now, found = queue.database.clock.now(), []
     row = queue.database.read(lambda transaction: find(transaction, queue, select(*queue.table.claim_columns), id))
-    with first_instants.loaded(queue, [claim := queue.to_claim(row, "", now)]), suppress(Exception):
+    claim = replace(queue.to_claim(row, "", now), scheduled_for=EARLIEST)  # So that it has every marker.
+    with first_instants.loaded(queue, [claim]), suppress(Exception):
         found.append(intent_times.own_schedule(queue.spec, claim))
     return found[0] if found else None
 
@@ -159,57 +161,56 @@ def retry_failed(queue: Queue, wanted: RowFilter) -> int:
 
 
 def dismiss(
-    transaction: Transaction, queue: Queue, id: object, row: Record | None, instant: datetime, schedule: Schedule | None
+    transaction: Transaction, queue: Queue, id: object, instant: datetime, schedule: Schedule | None, *, has_row: bool
 ) -> None:
-    """`row` is locked, or is None if the job has the row no longer."""
     record, instants = _single(transaction, queue, id, instant, schedule), transaction.tables.instants
-    now = transaction.read_clock()
-    if row and record.is_retried:
+    if has_row and record.is_retried:
         raise Refused(f"{queue.spec.name} {id} is to run {instant} again; to stop that, cancel the row")
-    if row and record.returns_to and row.job_scheduled_for == instant:  # It was cancelled on its detour.
-        locked_rows.refuse_if_claimed(queue, row, now)
-        position = _position(transaction, queue, row)
-        locked_rows.change(transaction, queue, [row[0]], outcomes.columns_of(position) | {"job_state": position.state})
-    values = _not_retried(queue, CANCELLED, now) | {"state": CANCELLED, "late_from": None}
+    values = _not_retried(queue, CANCELLED, transaction.read_clock()) | {"state": CANCELLED, "late_from": None}
     transaction.execute(update(instants).where(instants.c.id == record.id).values(values))
 
 
 def note_cancelled(transaction: Transaction, queue: Queue, row: Record) -> None:
-    """The row's retries end. If it was on a detour, that record does not expire, since it holds the row's place."""
-    instants, current = transaction.tables.instants, _current(transaction, queue, row)
+    """The row's retries end, and if it was on a detour, it is left cancelled at its own position."""
+    if _current(transaction, queue, row):
+        table, position, now = queue.table, _position(transaction, queue, row), transaction.read_clock()
+        # The version stays as the cancel has left it, since a running row's worker must still pass the guard.
+        returning = table.update_keeping_version.where(table.among_ids)
+        transaction.execute(returning, outcomes.columns_of(position) | {"dp_ids": [row[0]]})
+        if position.state == DONE and position.scheduled_for:
+            done = replace(queue.to_claim(row, "", now), scheduled_for=position.scheduled_for)
+            instant_records.add(transaction, [instant_records.marker(queue, done, PERFORMED, now)])
     _end_retries(transaction, queue, row)
-    if current:
-        kept = {"returns_to": current.returns_to, "expires_at": None}
-        transaction.execute(update(instants).where(instants.c.id == current.id).values(kept))
 
 
 def refuse_going_back(
     transaction: Transaction, queue: Queue, row: Record, schedule: Schedule | None, to: datetime
 ) -> None:
     """Under a misfire policy, a row that was moved back over instants that it has had would run them again."""
-    c, position = transaction.tables.instants.c, _position(transaction, queue, row)
-    if position.scheduled_for is None:
-        had_until = position.due_at + (queue.spec.delay or timedelta(0))
-    else:
-        had_until = position.scheduled_for if position.state == DONE else position.scheduled_for - TICK
-    has_run = row.job_worker or row.job_attempts or row.job_recoveries
-    again = following(schedule, to - TICK) if schedule and has_run else None
-    if transaction.execute(
-        select(c.id).where(*_of_row(queue, row[0]), c.state == EARLY, c.scheduled_for == to)
-    ).first():
-        again = to
-    elif again is None or again > min(had_until, transaction.read_clock()):
+    spec, position, now = queue.spec, _position(transaction, queue, row), transaction.read_clock()
+    is_new = row.job_version <= 1  # At most, it has been given its first instant.
+    if spec.misfire is None or is_new:
         return
-    advice = "choose a later time, or to run a failed or skipped instant, use retry with scheduled_for"
-    raise Refused(f"{queue.spec.name} {row[0]} has already had {again}, and would run it again; {advice}")
+    if position.scheduled_for is None:
+        behind_until = position.due_at + (spec.delay or timedelta(0))
+    else:
+        behind_until = position.scheduled_for if position.state == DONE else position.scheduled_for - TICK
+    # A caller's "now" is a little in the past, so the grace is allowed for, unless an instant falls in it.
+    first = following(schedule, to - TICK) if schedule and to >= now - spec.misfire.grace else to
+    if (first and first <= min(behind_until, now)) or _is_marked(transaction, queue, row[0], to, *MARKERS):
+        advice = "choose a later time, or to run a failed or skipped instant, use retry with scheduled_for"
+        raise Refused(f"{spec.name} {row[0]} is already past {to}, and could run an instant twice; {advice}")
 
 
-def owes_one_or_has_not_begun(transaction: Transaction, queue: Queue, row: Record, now: datetime) -> bool:
-    """Whether a pending row has yet to run an instant that has come, or is new and waits for its due time."""
+def keeps_its_place(transaction: Transaction, queue: Queue, row: Record, next_instant: Outcome, now: datetime) -> bool:
+    """Whether a plain `reschedule` leaves a row where it is. Its further instants follow its new schedule anyway."""
     position = _position(transaction, queue, row)
-    if row.job_state != PENDING or position.state != PENDING:
-        return False
-    return position.due_at > now if position.scheduled_for is None else position.scheduled_for <= now
+    is_waiting = row.job_state == PENDING and position.state == PENDING
+    owes_one = is_waiting and position.scheduled_for is not None and position.scheduled_for <= now
+    if next_instant.state == FAILED and (owes_one or position.state == FAILED):
+        return True  # With its schedule invalid, nobody could tell which instants it would leave behind.
+    has_not_begun = is_waiting and position.scheduled_for is None and position.due_at > now
+    return queue.spec.catches_up and (owes_one or has_not_begun)
 
 
 def reschedules_from(transaction: Transaction, queue: Queue, row: Record, now: datetime) -> datetime:
@@ -229,21 +230,26 @@ def note_rescheduled(
     now, position = transaction.read_clock(), _position(transaction, queue, row)
     _end_retries(transaction, queue, row)
     first, claim = position.scheduled_for, queue.to_claim(row, "", now)
-    if first is None or first == to or _covering(transaction, queue, row[0], first):
+    if first is None or first == to or position.state == DONE:
         return
-    until = min(
-        filter(None, (now if position.state == PENDING else row.job_finished_at, to and to - TICK)),
-        default=now,
+    has_had_first = _is_marked(transaction, queue, row[0], first, PERFORMED) or _covering(
+        transaction, queue, row[0], first
     )
-    if position.state in (FAILED, SKIPPED):
+    records = []
+    if position.state in (FAILED, SKIPPED) and not has_had_first:
         ended = replace(claim, scheduled_for=first, attempt=position.attempts)
         reason = "error" if position.state == FAILED else "declined"
-        record = instant_records.of_instant(queue, ended, position.state, reason, position.error, now)
-        instant_records.add(transaction, [record, *instant_records.of_early_ones(queue, [ended], now)])
-    elif position.state in (PENDING, CANCELLED) and first <= until:
+        records.append(instant_records.of_instant(queue, ended, position.state, reason, position.error, now))
+        records += [instant_records.marker(queue, ended, EARLY, now)] if first > now else []
+    if has_had_first or records:
+        first = following(schedule, first) if schedule and position.state != SKIPPED else None
+    owed_until = now if position.state in (PENDING, FAILED) else row.job_finished_at or now
+    until = min(owed_until, to - TICK) if to else owed_until
+    if first and first <= until:
         missed = pass_over(schedule or Once(first), first, until, 0, RESCHEDULED, now)
         assert missed is not None
-        instant_records.add(transaction, [instant_records.of_stretch(queue, claim, missed)])
+        records.append(instant_records.of_stretch(queue, claim, missed))
+    instant_records.add(transaction, records)
 
 
 def _retry_one(queue: Queue, id: RowId, instant: datetime) -> None:
@@ -288,9 +294,15 @@ def _current(transaction: Transaction, queue: Queue, row: Record) -> Record | No
 def _covering(transaction: Transaction, queue: Queue, id: object, instant: datetime) -> Record | None:
     instants = transaction.tables.instants
     c = instants.c
-    covers = c.scheduled_for <= instant, func.coalesce(c.missed_until, c.scheduled_for) >= instant, c.state != EARLY
-    newest_first = select(instants).where(*_of_row(queue, id), *covers).order_by(c.scheduled_for.desc(), c.id.desc())
-    return transaction.execute(newest_first.limit(1).with_for_update()).first()
+    covers = c.scheduled_for <= instant, func.coalesce(c.missed_until, c.scheduled_for) >= instant
+    records = select(instants).where(*_of_row(queue, id), *covers, c.state.not_in(MARKERS))
+    return transaction.execute(records.order_by(c.scheduled_for.desc(), c.id.desc()).limit(1).with_for_update()).first()
+
+
+def _is_marked(transaction: Transaction, queue: Queue, id: object, instant: datetime, *states: str) -> bool:
+    c = transaction.tables.instants.c
+    markers = select(c.id).where(*_of_row(queue, id), c.scheduled_for == instant, c.state.in_(states))
+    return transaction.execute(markers).first() is not None
 
 
 def _single(transaction: Transaction, queue: Queue, id: object, instant: datetime, schedule: Schedule | None) -> Record:

@@ -102,6 +102,8 @@ def _read_new(transaction: Transaction, queue: "Queue", since: datetime, now: da
         new = new.where(c.job_due_at >= since)
     rows = transaction.execute(new.order_by(c.job_due_at).limit(max(queue.spec.batch_size, FEWEST_IN_A_BATCH))).all()
     claims = [queue.to_claim(row, "", now) for row in rows]
+    if queue.spec.recurrence and (inserted := [claim for claim in claims if not claim.version]):
+        instant_records.forget_markers(transaction, queue, inserted)
     # Their due times are clamped in the table too, or the ORM could not load them.
     if ancient := [claim.id for claim in claims if claim.scheduled_for == EARLIEST]:
         transaction.execute(

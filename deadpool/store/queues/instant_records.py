@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import Table, bindparam, select, update
+from sqlalchemy import Table, bindparam, delete, or_, select, update
 
 from deadpool.grouping import grouped
 from deadpool.model.claim import Claim, Detour, Missed, Outcome, Position
-from deadpool.model.intent import DONE, FAILED, PENDING, SKIPPED
+from deadpool.model.intent import DONE, FAILED, SKIPPED
 from deadpool.model.spec import Spec
 from deadpool.rules.deadlines import LATE_REASONS
 from deadpool.schedules.instants import shifted
@@ -24,9 +24,12 @@ if TYPE_CHECKING:
 
 KEPT_FOR = timedelta(days=30)
 EARLY = "early"
-"""The state of a record that is never listed. It keeps a row that is moved back from meeting that instant again."""
-EARLY_KEPT_FOR = timedelta(days=400)
-"""Counted from the instant, which a row may reach only after a long outage."""
+"""The instant ended before its time, so a row that is moved back must not meet it again."""
+PERFORMED = "performed"
+"""The instant succeeded, but the row is still at it and is not done, so a retry must not perform it again."""
+MARKERS = (EARLY, PERFORMED)
+"""The states of the records that are never listed."""
+MARKERS_KEPT_FOR = timedelta(days=400)
 
 
 def row_key(queue: "Queue", id: object) -> str:
@@ -35,18 +38,20 @@ def row_key(queue: "Queue", id: object) -> str:
 
 
 def describe(transaction: Transaction, queue: "Queue", claims: Sequence[Claim]) -> None:
-    """Tell these claims of the pauses that their instants may have fallen in, of detours, and of what ran early."""
+    """Tell these claims of the pauses that their instants may have fallen in, of detours, and of markers."""
     tables, job = transaction.tables, queue.spec.name
     since = min(claim.scheduled_for for claim in claims)
     pauses = [(began, ended) for began, ended in transaction.execute(_pauses(tables.pauses), {"job": job, "at": since})]
     for claim in claims:
         claim.pauses = pauses
     by_key = {row_key(queue, claim.id): claim for claim in claims}
-    steering = _retried_or_early(tables.instants, transaction.dialect)
+    steering = _retried_or_markers(tables.instants, transaction.dialect)
     found = transaction.execute(steering, {"job": job, "keys": list(by_key)})
     for key, records in grouped(found, lambda record: record.row_key).items():
         claim, retried = by_key[key], [each for each in records if each.returns_to]
-        claim.ran_early = frozenset(each.scheduled_for for each in records if each.state == EARLY)
+        markers = {(each.scheduled_for, each.state) for each in records if each.state in MARKERS}
+        claim.already_had = frozenset(instant for instant, _ in markers if instant >= claim.scheduled_for)
+        claim.is_performed = (claim.scheduled_for, PERFORMED) in markers
         own = next((each for each in retried if each.scheduled_for == claim.scheduled_for), None)
         if own and not claim.is_untouched:
             waiting = ((each.scheduled_for, each.attempts) for each in retried if each.is_retried and each is not own)
@@ -65,11 +70,21 @@ def write(transaction: Transaction, queue: "Queue", outcomes: Sequence[Outcome],
         transaction.execute(late.values(late_from=None), {"keys": succeeded})
     records = [of_stretch(queue, each.claim, each.missed) for each in outcomes if each.missed]
     for each in moving:
-        if each.state in (FAILED, SKIPPED) and not each.is_missed and (each.claim.detour or each.row_state == PENDING):
+        if each.state in (FAILED, SKIPPED) and not each.is_missed:
             error = stored_error(transaction, queue, each)
             records.append(of_instant(queue, each.claim, each.state, each.reason, error, now))
     left_behind = [each.claim for each in outcomes if (each.moves_to or each.state == DONE) and not each.claim.detour]
-    add(transaction, records + of_early_ones(queue, left_behind, now))
+    records += [marker(queue, claim, EARLY, now) for claim in left_behind if claim.scheduled_for > now]
+    performed = [each.claim for each in outcomes if each.is_performed and each.state == FAILED]
+    add(transaction, records + [marker(queue, claim, PERFORMED, now) for claim in performed if not claim.is_performed])
+
+
+def forget_markers(transaction: Transaction, queue: "Queue", claims: Sequence[Claim]) -> None:
+    """These rows are new, so any markers under their ids are those of deleted rows."""
+    instants, among = transaction.tables.instants, transaction.dialect.among
+    c, keys = instants.c, [row_key(queue, claim.id) for claim in claims]
+    markers = delete(instants).where(c.job == queue.spec.name, among(c.row_key, "keys"), c.state.in_(MARKERS))
+    transaction.execute(markers, {"keys": keys})
 
 
 def add(transaction: Transaction, records: list[dict[str, Any]]) -> None:
@@ -111,13 +126,9 @@ def of_stretch(queue: "Queue", claim: Claim, missed: Missed) -> dict[str, Any]:
     return record | times | {"missed": missed.instants, "attempts": 0}
 
 
-def of_early_ones(queue: "Queue", claims: Sequence[Claim], now: datetime) -> list[dict[str, Any]]:
-    """A record for each of these claims whose instant has ended before its time."""
-    return [
-        of_instant(queue, claim, EARLY, None, None, now) | {"expires_at": shifted(claim.scheduled_for, EARLY_KEPT_FOR)}
-        for claim in claims
-        if claim.scheduled_for > now
-    ]
+def marker(queue: "Queue", claim: Claim, state: str, now: datetime) -> dict[str, Any]:
+    expires_at = shifted(max(claim.scheduled_for, now), MARKERS_KEPT_FOR)
+    return of_instant(queue, claim, state, None, None, now) | {"expires_at": expires_at}
 
 
 def expiry(spec: Spec, state: str, now: datetime) -> datetime | None:
@@ -144,8 +155,9 @@ def _pauses(pauses: Table) -> Query:
 
 
 @functools.cache
-def _retried_or_early(instants: Table, dialect: Dialect) -> Query:
+def _retried_or_markers(instants: Table, dialect: Dialect) -> Query:
     c = instants.c
     records = select(c.row_key, c.id, c.state, c.scheduled_for, c.attempts, c.is_retried, c.returns_to)
     of_rows = c.job == bindparam("job"), dialect.among(c.row_key, "keys")
-    return records.where(*of_rows, c.returns_to.is_not(None) | (c.state == EARLY)).order_by(c.scheduled_for)
+    is_marker = or_(*(c.state == state for state in MARKERS))
+    return records.where(*of_rows, c.returns_to.is_not(None) | is_marker).order_by(c.scheduled_for)

@@ -158,7 +158,7 @@ class Tables:
             info={"revision": 2},
         )
 
-        # The instants of recurring rows that failed, were skipped or ran early. A skipped stretch is one record.
+        # The instants of recurring rows that failed, were skipped or must not come again. A stretch is one record.
         self.instants = table(
             "instants",
             Column("id", _SERIAL, primary_key=True),
