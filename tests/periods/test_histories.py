@@ -100,7 +100,7 @@ def machine_on(url, engine):
 
         def let_pass(self, how, span):
             before, having_instants = self.sim.now, set(IDS) - self.cancelled
-            if not isinstance(self.job.misfire, CatchUp):  # `reschedule` has found these rows' schedules invalid.
+            if not self.job.misfire:  # `reschedule` has found these rows' schedules invalid, and they count as new.
                 having_instants -= {each.id for each in rows(engine, Task) if self.position(each).has_no_instant}
             how(span)
             for id in having_instants:

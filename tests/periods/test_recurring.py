@@ -430,6 +430,15 @@ def test_a_row_with_an_invalid_schedule_keeps_the_instants_that_it_owes_through_
     assert (on_record(sim, "failed"), on_record(sim, "skipped")) == ([(1, 0, "error")], [(2, 2, "rescheduled")])
 
 
+def test_a_row_that_failed_with_no_instant_has_those_that_it_is_moved_over_on_record(start, engine):
+    sim = start(misfire=CatchUp(12))
+    change_schedule(sim, engine, "often")
+    sim.advance(3 * DAY)
+    set_hours(engine, "24")
+    sim.pool.reschedule("Renew", 1, at=day(4))
+    assert on_record(sim, "skipped") == [(1, 3, "rescheduled")]
+
+
 def test_a_new_row_runs_the_instant_that_a_deleted_one_with_its_id_ran_early(start, engine):
     sim = start()
     sim.pool.retry("Renew", 1)

@@ -16,7 +16,7 @@ from deadpool.model.records import InstantRecord, Occurrence
 from deadpool.rules import intent_times
 from deadpool.rules.misfire import pass_over
 from deadpool.schedules import Once, Schedule, following
-from deadpool.schedules.instants import TICK
+from deadpool.schedules.instants import TICK, shifted
 from deadpool.store.admin import locked_rows
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Query, Record
@@ -192,7 +192,7 @@ def refuse_going_back(
     if spec.misfire is None or is_new:
         return
     if position.scheduled_for is None:
-        behind_until = position.due_at + (spec.delay or timedelta(0))
+        behind_until = _first_comes_after(queue, position)
     else:
         behind_until = position.scheduled_for if position.state == DONE else position.scheduled_for - TICK
     # A caller's "now" is a little in the past, so the grace is allowed for, unless an instant falls in it.
@@ -229,27 +229,34 @@ def note_rescheduled(
     """Put on record the instants that were due, and that a row leaves behind in moving to another."""
     now, position = transaction.read_clock(), _position(transaction, queue, row)
     _end_retries(transaction, queue, row)
-    first, claim = position.scheduled_for, queue.to_claim(row, "", now)
-    if first is None or first == to or position.state == DONE:
+    instant, claim, records = position.scheduled_for, queue.to_claim(row, "", now), []
+    if position.state == DONE or (instant and instant == to):
         return
-    has_had_first = _is_marked(transaction, queue, row[0], first, PERFORMED) or _covering(
-        transaction, queue, row[0], first
-    )
-    records = []
-    if position.state in (FAILED, SKIPPED) and not has_had_first:
-        ended = replace(claim, scheduled_for=first, attempt=position.attempts)
-        reason = "error" if position.state == FAILED else "declined"
-        records.append(instant_records.of_instant(queue, ended, position.state, reason, position.error, now))
-        records += [instant_records.marker(queue, ended, EARLY, now)] if first > now else []
-    if has_had_first or records:
-        first = following(schedule, first) if schedule and position.state != SKIPPED else None
+    if instant is None:
+        first = following(schedule, _first_comes_after(queue, position)) if schedule else None
+    else:
+        is_settled = _is_marked(transaction, queue, row[0], instant, PERFORMED) or _covering(
+            transaction, queue, row[0], instant
+        )
+        has_ended = position.state in (FAILED, SKIPPED)
+        if has_ended and not is_settled:
+            ended = replace(claim, scheduled_for=instant, attempt=position.attempts)
+            reason = "error" if position.state == FAILED else "declined"
+            records.append(instant_records.of_instant(queue, ended, position.state, reason, position.error, now))
+            records += [instant_records.marker(queue, ended, EARLY, now)] if instant > now else []
+        first = (following(schedule, instant) if schedule else None) if has_ended or is_settled else instant
     owed_until = now if position.state in (PENDING, FAILED) else row.job_finished_at or now
     until = min(owed_until, to - TICK) if to else owed_until
-    if first and first <= until:
+    if first and first <= until and position.state != SKIPPED:
         missed = pass_over(schedule or Once(first), first, until, 0, RESCHEDULED, now)
         assert missed is not None
         records.append(instant_records.of_stretch(queue, claim, missed))
     instant_records.add(transaction, records)
+
+
+def _first_comes_after(queue: Queue, position: Position) -> datetime:
+    """For a row that has no instant yet."""
+    return shifted(position.due_at, queue.spec.delay or timedelta(0))
 
 
 def _retry_one(queue: Queue, id: RowId, instant: datetime) -> None:
