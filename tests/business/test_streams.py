@@ -278,3 +278,23 @@ def test_a_misspelt_setting_gets_a_warning(caplog, typo):
 
     Deadpool("sqlite:///app.db", [Work()])
     assert f"Row has {typo}, which is not read; did you mean {typo[:-3]}__?" in caplog.text
+
+
+def test_a_stop_that_overtakes_a_claim_logs_no_error(make_pool, shop, caplog):
+    entered, has_stopped = threading.Event(), threading.Event()
+
+    class Overtaken(Deliver):
+        def eligible(self):
+            if threading.current_thread() is not threading.main_thread():
+                entered.set()
+                has_stopped.wait(PATIENCE)
+            return Delivery.id > 0
+
+    deliver_to(shop, 1, 1)
+    threads_before = set(threading.enumerate())
+    with make_pool(Overtaken()):
+        assert entered.wait(PATIENCE)
+    has_stopped.set()
+    until(lambda: set(threading.enumerate()) <= threads_before)
+    assert [each.getMessage() for each in caplog.records if each.levelname == "ERROR"] == []
+    assert states(shop, Delivery) == {"pending": 2}

@@ -186,9 +186,10 @@ class Claimer:
         first = next(iter(portions))
         if any(job.upkeep.run(claim_follows=portions[job] > 0) for job in portions if job.upkeep.is_needed):
             return dict.fromkeys(portions, Fared(False, True, False, None, True, needs_upkeep=True))
-        if not first.queue.streams:
-            return self._claim_portions(portions, only_scheduled)
-        fared = self._claim_portions(portions, only_scheduled)[first]
+        by_job = self._claim_portions(portions, only_scheduled)
+        if not first.queue.streams or self._is_stopped:
+            return by_job
+        fared = by_job[first]
         # With no claim to park them, rows that are behind another would count as lag.
         if (fared.needs_upkeep or not fared.got_attempts) and first.queue.streams.park_ahead():
             return {first: fared._replace(has_more=True, may_leave_due_rows=True, needs_upkeep=True)}
