@@ -1,5 +1,6 @@
 """Column types that mean the same on every database."""
 
+import functools
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -176,6 +177,7 @@ class IfReadable(UserDefinedType[Any]):
         return read
 
 
+@functools.lru_cache
 def is_plain(type_: TypeEngine[Any]) -> bool:
     """Whether this is one of SQLAlchemy's own types for integers, text or native UUIDs, on every database."""
     variants = [type_, *type_._variant_mapping.values()]  # SQLAlchemy has no public way to ask for them.

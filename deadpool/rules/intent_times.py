@@ -1,5 +1,6 @@
 """When an intent first runs, which of a recurring one's instants are too late to run, and where it goes next."""
 
+import functools
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -11,7 +12,7 @@ from deadpool.model.text import describe
 from deadpool.rules.deadlines import expired, has_expired
 from deadpool.rules.failures import failed
 from deadpool.rules.misfire import EXPIRED, MISFIRE, PAUSED, pass_over
-from deadpool.schedules import Schedule, count_between, following
+from deadpool.schedules import Daily, Monthly, Schedule, Weekly, count_between, following
 from deadpool.schedules.instants import TICK
 
 
@@ -31,7 +32,7 @@ def first_instant(spec: Spec, claim: Claim) -> Outcome:
         at: datetime | None = claim.scheduled_for + (spec.delay or timedelta(0))
         schedule = own_schedule(spec, claim) or spec.repeat
         if at and isinstance(schedule, Schedule):
-            at = following(schedule, at)
+            at = _next_instant(schedule, at)
     except Exception as error:
         return failed(claim, error)
     if at is None:
@@ -97,14 +98,15 @@ def with_next_instant(spec: Spec, outcome: Outcome, now: datetime) -> Outcome:
         return replace(outcome, moves_to=position)
     try:
         schedule, missed = own_schedule(spec, claim), None
-        next_at = following(schedule, claim.scheduled_for) if schedule else None
+        next_at = _next_instant(schedule, claim.scheduled_for) if schedule else None
         if schedule and next_at and next_at <= now and not spec.misfire:
             reason = PAUSED if _end_of_pause(spec, claim, next_at) else MISFIRE
             missed, next_at = pass_over(schedule, next_at, now, 0, reason, now), following(schedule, now)
     except Exception as error:
         failure = replace(outcome, state=FAILED, reason="error", error=describe(error), exception=error)
         return replace(failure, is_performed=outcome.state == DONE)
-    return replace(outcome, moves_to=_at(next_at), missed=missed)
+    outcome.moves_to, outcome.missed = _at(next_at), missed  # Every run comes here, and `replace` is slow.
+    return outcome
 
 
 def retried_at(instant: datetime, attempts: int, now: datetime) -> Position:
@@ -122,6 +124,14 @@ def split(missed: Missed, schedule: Schedule | None, instant: datetime) -> list[
     ranges = [(missed.first, instant - TICK), (following(schedule, instant), missed.until)]
     parts = (pass_over(schedule, at, end, 0, missed.reason, missed.noted_at) for at, end in ranges if at and at <= end)
     return [each for each in parts if each]
+
+
+def _next_instant(schedule: Schedule, after: datetime) -> datetime | None:
+    """Thousands of rows may have equal calendars, whose answers depend on nothing else, and so are remembered."""
+    return (_remembered if type(schedule) in (Daily, Weekly, Monthly) else following)(schedule, after.astimezone(UTC))
+
+
+_remembered = functools.lru_cache(maxsize=4096)(following)
 
 
 def _at(instant: datetime | None) -> Position | None:

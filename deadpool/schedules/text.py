@@ -103,6 +103,7 @@ def listed(words: Iterable[str], conjunction: str = "and") -> str:
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
+@functools.lru_cache(maxsize=1024)
 def clock_text(seconds: int) -> str:
     """Seconds since midnight as "07:00", or as "07:00:30" if the seconds are not zero."""
     return f"{seconds // 3600:02}:{seconds // 60 % 60:02}" + (f":{seconds % 60:02}" if seconds % 60 else "")
