@@ -25,7 +25,7 @@ soak: $(VENV)/dev.installed
 	$(BIN)/python -m tests.faults.soak sqlite --rows 10000 --faults 24
 	$(BIN)/python -m tests.faults.galera
 	DEADPOOL_TEST_EXAMPLES=300 DEADPOOL_TEST_STREAM_ROWS=20000 $(BIN)/python -m tests.faults.servers \
-		$(BIN)/python -m pytest -q --timeout 0 -k "in_any_order_of_steps or each_stream_in_order"
+		$(BIN)/python -m pytest -q --timeout 0 -k "in_any_order_of_steps or each_stream_in_order or each_instant_of_each_row"
 
 bench: .venv-bench/bench.installed
 	.venv-bench/bin/python -m tests.benchmarks $(ARGS)

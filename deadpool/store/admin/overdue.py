@@ -27,14 +27,19 @@ class Backlog(NamedTuple):
     overdue: Overdue
 
 
-def backlog(transaction: Transaction, queue: Queue, plan: Plan | None, now: datetime) -> Backlog | None:
-    """The pending rows that are due soonest, up to `MOST_ROWS`. None if the job cannot be overdue."""
+def backlog(
+    transaction: Transaction, queue: Queue, plan: Plan | None, now: datetime, *, only_counts: bool = False
+) -> Backlog | None:
+    """The pending rows that are due soonest, up to `MOST_ROWS`. None if the job cannot be overdue.
+
+    `only_counts` leaves out the newest late instant, which takes a third of the query's time.
+    """
     if queue.spec.deadline is None or (plan and plan.paused):
         return None
     table, rows = queue.table, _times_of(queue, PENDING).order_by(queue.table.c.job_due_at).limit(MOST_ROWS)
     if queue.ids_are_unique and not queue.has_deadline_index:
         rows = transaction.dialect.reading_in_key_order(transaction.connection, rows, table.id, MOST_ROWS)
-    return _late_among(transaction, queue.spec, rows, now - queue.spec.deadline.within)
+    return _late_among(transaction, queue.spec, rows, now - queue.spec.deadline.within, only_counts=only_counts)
 
 
 def find(transaction: Transaction, queue: Queue, plan: Plan | None, backlog: Backlog | None, now: datetime) -> Overdue:
@@ -58,16 +63,25 @@ def _times_of(queue: Queue, state: str) -> Query:
 
 
 def _late_among(
-    transaction: Transaction, spec: Spec, rows: Query, cutoff: datetime, *, have_ended: bool = False
+    transaction: Transaction,
+    spec: Spec,
+    rows: Query,
+    cutoff: datetime,
+    *,
+    have_ended: bool = False,
+    only_counts: bool = False,
 ) -> Backlog:
     first = rows.subquery().c
     instant, is_late = first.job_scheduled_for, first.job_scheduled_for < cutoff
     # A new row has no instant yet. Unless a schedule will give it one, that is its due time after the job's delay.
     if have_ended or not (spec.schedules_new_rows and (spec.repeat or spec.recurrence)):
         is_late |= instant.is_(None) & (first.job_due_at < cutoff - (spec.delay or timedelta(0)))
-    late_instant = case((is_late, func.coalesce(instant, first.job_due_at)))
-    found = select(func.count(), func.count(case((is_late, 1))), func.max(late_instant)).subquery().c
-    number, late, newest = transaction.execute(select(found[0], found[1], Clamped(found[2]))).one()
+    counts, newest = select(func.count(), func.count(case((is_late, 1)))), None
+    if only_counts:
+        number, late = transaction.execute(counts).one()
+    else:
+        found = counts.add_columns(func.max(case((is_late, func.coalesce(instant, first.job_due_at))))).subquery().c
+        number, late, newest = transaction.execute(select(found[0], found[1], Clamped(found[2]))).one()
     return Backlog(number, Overdue(min(late, MOST_ROWS), newest))
 
 

@@ -57,7 +57,7 @@ def backlog_by_tenant(
 
 
 def _status(transaction: Transaction, queue: Queue, plan: Any, workers: int, now: datetime, cap: int) -> JobStatus:
-    backlog = overdue.backlog(transaction, queue, _as_plan(plan), now)
+    backlog = overdue.backlog(transaction, queue, _as_plan(plan), now, only_counts=True)
     figures = _figures(queue.table, cap, pending_cap=0 if backlog else cap)  # A backlog has been counted already.
     pending, running, failed, oldest, last_done = transaction.execute(figures, {"dp_job": queue.spec.name}).one()
     if queue.spec.recurrence:
