@@ -10,7 +10,7 @@ from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, Enum, TypeDecorator, literal, select
 
-from deadpool.model.column_types import as_stored, is_plain
+from deadpool.model.column_types import is_plain
 from deadpool.model.errors import Refused
 from deadpool.model.listing import ALL_TENANTS
 from deadpool.model.text import value_text
@@ -59,10 +59,8 @@ def conditions(queue: Queue, tenant: object) -> list[ColumnElement[bool]]:
     assert column is not None and queue.tenant_column is not None
     if tenant is None:
         return [column.is_(None)]
-    if is_plain(queue.tenant_column.type):
-        value = literal(tenant, BigInteger if isinstance(tenant, int) else column.type)
-    else:
-        value = literal(_to_stored(queue, tenant), column.type)
+    is_number = is_plain(queue.tenant_column.type) and isinstance(tenant, int)
+    value = literal(queue.stored_tenant(tenant), BigInteger if is_number else column.type)
     return list(map(operator.eq, exactly(column), exactly(value)))
 
 
@@ -107,14 +105,9 @@ def _round_trip(queue: Queue, value: object) -> Any:
         if not isinstance(type_, TypeDecorator | Enum) and not isinstance(value, type_.python_type):
             return None
     with suppress(Exception):
-        stored = _to_stored(queue, value)
+        stored = queue.stored_tenant(value)
         return _from_stored(queue, stored) if isinstance(value, str) else value
     return None
-
-
-def _to_stored(queue: Queue, tenant: object) -> object:
-    assert queue.tenant_column is not None
-    return as_stored(queue.tenant_column.type, tenant, queue.database.application.dialect)
 
 
 def _from_stored(queue: Queue, stored: object) -> Any:
