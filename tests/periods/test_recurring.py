@@ -457,9 +457,10 @@ def test_a_row_that_had_ended_and_is_cancelled_during_a_retry_does_not_run_its_l
     job.failing.clear()
     sim.pool.retry("Renew", 1, scheduled_for=day(1))
     sim.pool.cancel("Renew", 1)
-    sim.pool.retry("Renew", 1)
-    sim.advance(DAY)
-    assert (billed(engine), sim.pool.get("Renew", 1).state) == ([2], "done")
+    for _ in ("the failed instant", "the last one"):
+        sim.pool.retry("Renew", 1)
+        sim.advance(DAY)
+    assert (billed(engine), sim.pool.get("Renew", 1).state) == ([2, 1], "done")
 
 
 @pytest.mark.parametrize("is_dismissed", [False, True])
@@ -554,3 +555,49 @@ def test_a_subclass_may_set_its_own_tz():
             self.tz = "ours"
 
     assert Office().tz == "ours"
+
+
+def test_cancelling_a_retry_keeps_the_failure_that_the_row_had_ended_with(start):
+    sim = start(Renew(failing=[1, 2]), account=2, misfire=CatchUp(12), keep=5 * DAY)
+    sim.advance(3 * DAY)
+    sim.pool.retry("Renew", 1, scheduled_for=day(1))
+    sim.pool.cancel("Renew", 1)
+    sim.advance(10 * DAY)
+    assert sorted(each[0] for each in on_record(sim, "failed")) == [1, 2]
+
+
+@pytest.mark.parametrize("again", [{}, {"scheduled_for": day(2)}])
+def test_a_last_instant_whose_retry_was_cancelled_runs_once_however_often_it_is_retried(start, engine, again):
+    sim = start(account=2, misfire=SkipMissed())
+    sim.advance(DAY)
+    sim.outage(2 * DAY)
+    sim.advance(HOUR)
+    sim.pool.retry("Renew", 1)
+    sim.pool.cancel("Renew", 1)
+    for arguments in (again, {}):
+        sim.pool.retry("Renew", 1, **arguments)
+        sim.advance(HOUR)
+    assert (billed(engine), on_record(sim, "skipped")) == ([1, 2], [])
+
+
+def test_a_row_that_has_ended_by_skipping_cannot_be_moved_back_to_those_instants(start):
+    sim = start(account=2, misfire=SkipMissed())
+    sim.outage(3 * DAY)
+    sim.advance(HOUR)
+    for each in (1, 2):
+        with pytest.raises(ValueError, match="is already past"):
+            sim.pool.reschedule("Renew", 1, at=day(each))
+
+
+@pytest.mark.parametrize("before", ["its first run", "a crash is over", "its schedule is mended"])
+def test_reschedule_does_not_begin_a_rows_delay_again(start, engine, before):
+    sim = start(misfire=RunLatest(), delay=7 * DAY + HOUR, recoveries=0)
+    sim.advance((6 if before == "its first run" else 7) * DAY + 12 * HOUR)
+    if before == "a crash is over":
+        sim.crash_next("before")
+        sim.advance(DAY)
+    elif before == "its schedule is mended":
+        change_schedule(sim, engine, "often")
+    change_schedule(sim, engine, 24)
+    sim.advance(day(10) - sim.now)
+    assert billed(engine) == ([9, 10] if before == "a crash is over" else [8, 9, 10])

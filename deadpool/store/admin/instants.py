@@ -114,6 +114,7 @@ def to_retry(transaction: Transaction, queue: Queue, row: Record) -> datetime | 
     if (own := own_on_record(transaction, queue, row)) or row.job_state not in (PENDING, CANCELLED):
         return own
     is_waiting = not row.job_attempts and row.job_scheduled_for in (row.job_due_at, None)
+    is_waiting |= row.job_state == CANCELLED and bool(_settled_until(transaction, queue, row[0], row.job_scheduled_for))
     # With no misfire policy, an older failure is not run: yesterday's digest has been overtaken by today's.
     if not is_waiting or not (queue.spec.misfire or row.job_error):
         return None
@@ -138,7 +139,10 @@ def retry(
     record = _single(transaction, queue, row[0], instant, schedule)
     returns_to = _position(transaction, queue, row)
     if revives and returns_to.state == CANCELLED:
-        returns_to = returns_to._replace(state=PENDING, error=None)
+        if not (settled_until := _settled_until(transaction, queue, row[0], returns_to.scheduled_for)):
+            returns_to = returns_to._replace(state=PENDING, error=None)
+        elif schedule and (next_at := following(schedule, settled_until)):
+            returns_to = Position(next_at, next_at)
     retried = {"is_retried": True, "returns_to": instant_records.stored(returns_to), "expires_at": None}
     current = _current(transaction, queue, row) if row.job_state == PENDING else None
     if current is None:  # An earlier detour may never have ended, and would take the row back to where it was then.
@@ -173,13 +177,11 @@ def dismiss(
 def note_cancelled(transaction: Transaction, queue: Queue, row: Record) -> None:
     """The row's retries end, and if it was on a detour, it is left cancelled at its own position."""
     if _current(transaction, queue, row):
-        table, position, now = queue.table, _position(transaction, queue, row), transaction.read_clock()
+        table, position = queue.table, _position(transaction, queue, row)
         # The version stays as the cancel has left it, since a running row's worker must still pass the guard.
         returning = table.update_keeping_version.where(table.among_ids)
         transaction.execute(returning, outcomes.columns_of(position) | {"dp_ids": [row[0]]})
-        if position.state == DONE and position.scheduled_for:
-            done = replace(queue.to_claim(row, "", now), scheduled_for=position.scheduled_for)
-            instant_records.add(transaction, [instant_records.marker(queue, done, PERFORMED, now)])
+        _settle_if_ended(transaction, queue, row, position)
     _end_retries(transaction, queue, row)
 
 
@@ -191,10 +193,12 @@ def refuse_going_back(
     is_new = row.job_version <= 1  # At most, it has been given its first instant.
     if spec.misfire is None or is_new:
         return
-    if position.scheduled_for is None:
+    if (instant := position.scheduled_for) is None:
         behind_until = _first_comes_after(queue, position)
+    elif position.state == DONE:
+        behind_until = instant
     else:
-        behind_until = position.scheduled_for if position.state == DONE else position.scheduled_for - TICK
+        behind_until = _settled_until(transaction, queue, row[0], instant) or instant - TICK
     # A caller's "now" is a little in the past, so the grace is allowed for, unless an instant falls in it.
     first = following(schedule, to - TICK) if schedule and to >= now - spec.misfire.grace else to
     if (first and first <= min(behind_until, now)) or _is_marked(transaction, queue, row[0], to, *MARKERS):
@@ -216,11 +220,14 @@ def keeps_its_place(transaction: Transaction, queue: Queue, row: Record, next_in
 def reschedules_from(transaction: Transaction, queue: Queue, row: Record, now: datetime) -> datetime:
     """The time from which the row counts as new, and so waits the job's `delay` and then for its next instant."""
     spec, position = queue.spec, _position(transaction, queue, row)
-    has_no_instant = position.scheduled_for is None
-    owes_all_since = spec.catches_up and (position.state == FAILED or (position.state == PENDING and has_no_instant))
-    start = (position.scheduled_for or position.due_at) if owes_all_since else now
-    has_waited = row.job_worker and not has_no_instant
-    return start - spec.delay if spec.delay and has_waited else start
+    instant, delay = position.scheduled_for, spec.delay or timedelta(0)
+    if spec.catches_up and (position.state == FAILED or (position.state == PENDING and instant is None)):
+        return instant - delay if instant else position.due_at
+    if not (spec.misfire or row.job_worker):
+        return now
+    # Only what is left of the delay is waited. A row that has not run yet has at most until its instant left.
+    began = position.due_at if instant is None else EARLIEST if row.job_worker else instant - TICK - delay
+    return max(now - delay, min(began, now))
 
 
 def note_rescheduled(
@@ -229,29 +236,44 @@ def note_rescheduled(
     """Put on record the instants that were due, and that a row leaves behind in moving to another."""
     now, position = transaction.read_clock(), _position(transaction, queue, row)
     _end_retries(transaction, queue, row)
-    instant, claim, records = position.scheduled_for, queue.to_claim(row, "", now), []
-    if position.state == DONE or (instant and instant == to):
+    first = position.scheduled_for
+    if position.state == DONE or (first and first == to):
         return
-    if instant is None:
-        first = following(schedule, _first_comes_after(queue, position)) if schedule else None
-    else:
-        is_settled = _is_marked(transaction, queue, row[0], instant, PERFORMED) or _covering(
-            transaction, queue, row[0], instant
-        )
-        has_ended = position.state in (FAILED, SKIPPED)
-        if has_ended and not is_settled:
-            ended = replace(claim, scheduled_for=instant, attempt=position.attempts)
-            reason = "error" if position.state == FAILED else "declined"
-            records.append(instant_records.of_instant(queue, ended, position.state, reason, position.error, now))
-            records += [instant_records.marker(queue, ended, EARLY, now)] if instant > now else []
-        first = (following(schedule, instant) if schedule else None) if has_ended or is_settled else instant
+    _settle_if_ended(transaction, queue, row, position)
+    if after := _settled_until(transaction, queue, row[0], first) if first else _first_comes_after(queue, position):
+        first = following(schedule, after) if schedule else None
     owed_until = now if position.state in (PENDING, FAILED) else row.job_finished_at or now
     until = min(owed_until, to - TICK) if to else owed_until
     if first and first <= until and position.state != SKIPPED:
         missed = pass_over(schedule or Once(first), first, until, 0, RESCHEDULED, now)
         assert missed is not None
-        records.append(instant_records.of_stretch(queue, claim, missed))
+        instant_records.add(transaction, [instant_records.of_stretch(queue, queue.to_claim(row, "", now), missed)])
+
+
+def _settle_if_ended(transaction: Transaction, queue: Queue, row: Record, position: Position) -> None:
+    """A row that has ended is its last instant's only record, so one is written before the row changes."""
+    instant, now = position.scheduled_for, transaction.read_clock()
+    if not instant or position.state in (PENDING, CANCELLED) or _settled_until(transaction, queue, row[0], instant):
+        return
+    ended = replace(queue.to_claim(row, "", now), scheduled_for=instant, attempt=position.attempts)
+    if position.state == DONE:
+        records = [instant_records.marker(queue, ended, PERFORMED, now)]
+    else:
+        reason = "error" if position.state == FAILED else "declined"
+        records = [instant_records.of_instant(queue, ended, position.state, reason, position.error, now)]
+        records += [instant_records.marker(queue, ended, EARLY, now)] if instant > now else []
     instant_records.add(transaction, records)
+
+
+def _settled_until(transaction: Transaction, queue: Queue, id: object, instant: datetime | None) -> datetime | None:
+    """If the instant at which a row stands is on record or performed already: the last of the row's that is."""
+    if instant and (
+        _covering(transaction, queue, id, instant) or _is_marked(transaction, queue, id, instant, PERFORMED)
+    ):
+        c = transaction.tables.instants.c
+        last = select(func.max(func.coalesce(c.missed_until, c.scheduled_for)))
+        return transaction.execute(last.where(*_of_row(queue, id), c.state != EARLY)).scalar()
+    return None
 
 
 def _first_comes_after(queue: Queue, position: Position) -> datetime:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import Table, bindparam, delete, or_, select, update
+from sqlalchemy import Table, bindparam, or_, select, update
 
 from deadpool.grouping import grouped
 from deadpool.model.claim import Claim, Detour, Missed, Outcome, Position
@@ -26,7 +26,7 @@ KEPT_FOR = timedelta(days=30)
 EARLY = "early"
 """The instant ended before its time, so a row that is moved back must not meet it again."""
 PERFORMED = "performed"
-"""The instant succeeded, but the row is still at it and is not done, so a retry must not perform it again."""
+"""The instant succeeded, but the row has not got past it, and must not perform it again."""
 MARKERS = (EARLY, PERFORMED)
 """The states of the records that are never listed."""
 MARKERS_KEPT_FOR = timedelta(days=400)
@@ -75,16 +75,17 @@ def write(transaction: Transaction, queue: "Queue", outcomes: Sequence[Outcome],
             records.append(of_instant(queue, each.claim, each.state, each.reason, error, now))
     left_behind = [each.claim for each in outcomes if (each.moves_to or each.state == DONE) and not each.claim.detour]
     records += [marker(queue, claim, EARLY, now) for claim in left_behind if claim.scheduled_for > now]
-    performed = [each.claim for each in outcomes if each.is_performed and each.state == FAILED]
-    add(transaction, records + [marker(queue, claim, PERFORMED, now) for claim in performed if not claim.is_performed])
+    records += [marker(queue, each.claim, PERFORMED, now) for each in outcomes if _is_done_but_not_passed(each)]
+    add(transaction, records)
 
 
 def forget_markers(transaction: Transaction, queue: "Queue", claims: Sequence[Claim]) -> None:
     """These rows are new, so any markers under their ids are those of deleted rows."""
     instants, among = transaction.tables.instants, transaction.dialect.among
     c, keys = instants.c, [row_key(queue, claim.id) for claim in claims]
-    markers = delete(instants).where(c.job == queue.spec.name, among(c.row_key, "keys"), c.state.in_(MARKERS))
-    transaction.execute(markers, {"keys": keys})
+    markers = select(c.id).where(c.job == queue.spec.name, among(c.row_key, "keys"), c.state.in_(MARKERS))
+    if ids := transaction.execute(markers, {"keys": keys}).scalars().all():
+        transaction.dialect.delete_by_id(transaction.connection, instants, ids)
 
 
 def add(transaction: Transaction, records: list[dict[str, Any]]) -> None:
@@ -145,6 +146,16 @@ def position_in(text: str) -> Position:
     values = json.loads(text)
     times = {name: values[name] and datetime.fromisoformat(values[name]) for name in ("scheduled_for", "due_at")}
     return Position(**values | times)
+
+
+def _is_done_but_not_passed(outcome: Outcome) -> bool:
+    """Whether an instant has just succeeded that its row has not got past, and so may come to again."""
+    claim = outcome.claim
+    if claim.is_performed:
+        return False
+    if claim.detour and outcome.state == DONE:
+        return claim.scheduled_for >= (claim.detour.returns_to.scheduled_for or claim.detour.returns_to.due_at)
+    return outcome.is_performed and outcome.state == FAILED
 
 
 @functools.cache
