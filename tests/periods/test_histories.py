@@ -39,6 +39,11 @@ def every(hours):
     return Every(hours * HOUR, anchor=START)
 
 
+def schedule_of(id, hours):
+    """The second row's schedule ends."""
+    return every(hours) if id == 1 else every(hours).during(end=START + 6 * HOUR)
+
+
 class Hourly(IntentJob[Task]):
     """A row's note is the hours between its instants."""
 
@@ -46,10 +51,10 @@ class Hourly(IntentJob[Task]):
 
     def __init__(self):
         self.failing, self.running, self.overlapped = set(), set(), False
-        self.spoiling, self.spoiled_at = set(), set()
+        self.spoiling = set()
 
     def recurrence(self, task):
-        return every(int(task.note))
+        return schedule_of(task.id, int(task.note))
 
     def perform(self, task, run):
         self.overlapped |= task.id in self.running
@@ -61,7 +66,6 @@ class Hourly(IntentJob[Task]):
         run.session.add(Effect(what=f"{task.id} {hour_of(run.scheduled_for)}"))
         if task.id in self.spoiling:
             task.note = INVALID
-            self.spoiled_at.add((task.id, hour_of(run.scheduled_for)))
         if task.id in self.failing:
             raise OSError
 
@@ -104,7 +108,8 @@ def machine_on(url, engine):
                 having_instants -= {each.id for each in rows(engine, Task) if self.position(each).has_no_instant}
             how(span)
             for id in having_instants:
-                self.owed |= {(id, hour_of(each)) for each in every(self.hours_apart[id]).between(before, self.sim.now)}
+                passed = schedule_of(id, self.hours_apart[id]).between(before, self.sim.now)
+                self.owed |= {(id, hour_of(each)) for each in passed}
 
         def note_if_restarted(self, id):
             if self.position(self.row(id)).state != "cancelled":
@@ -214,11 +219,11 @@ def machine_on(url, engine):
                 for instant in (each for each in self.owed if each[0] == row.id):
                     on_record, hour = covering(records, *instant), instant[1]
                     places = done[instant] + (hour in position.retried) + sum(each.missed <= 1 for each in on_record)
-                    # A row that has been moved back passes over an instant that ran early, and so does its stretch.
-                    # One whose schedule is invalid stays at the instant that made it so.
-                    if not (places and instant in self.asked_early | self.job.spoiled_at):
-                        places += sum(each.missed > 1 for each in on_record) + (hour >= position.hour)
-                    assert places == 1, (instant, done, on_record, position)
+                    # A stretch may span an instant that had run early, which it does not count.
+                    if not (places and instant in self.asked_early):
+                        places += sum(each.missed > 1 for each in on_record)
+                    is_still_to_run = not places and hour >= position.hour
+                    assert places == 1 or is_still_to_run, (instant, done, on_record, position)
 
         def done(self):
             return Counter(tuple(map(int, each.split())) for each in effects(engine))
