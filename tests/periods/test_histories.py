@@ -171,6 +171,8 @@ def machine_on(url, engine):
 
         @rule(id=ids)
         def reschedule(self, id):
+            if id in self.cancelled:  # Or nobody could tell which instants were due when it was cancelled.
+                self.set_note(id, self.hours_apart[id])
             with suppress(ValueError):
                 self.pool.reschedule(self.job, id)
             self.note_if_restarted(id)

@@ -601,3 +601,12 @@ def test_reschedule_does_not_begin_a_rows_delay_again(start, engine, before):
     change_schedule(sim, engine, 24)
     sim.advance(day(10) - sim.now)
     assert billed(engine) == ([9, 10] if before == "a crash is over" else [8, 9, 10])
+
+
+def test_the_instants_after_a_failed_last_run_are_on_record_once_however_often_it_is_retried(start):
+    sim = start(Renew(failing=[1]), account=2)
+    sim.outage(3 * DAY)
+    for _ in range(2):
+        sim.advance(HOUR)
+        sim.pool.retry_failed("Renew")
+    assert on_record(sim, "skipped") == [(2, 1, "misfire")]

@@ -68,7 +68,11 @@ def write(transaction: Transaction, queue: "Queue", outcomes: Sequence[Outcome],
     if spec.deadline and succeeded:
         late = update(instants).where(c.job == spec.name, among(c.row_key, "keys"), c.late_from.is_not(None))
         transaction.execute(late.values(late_from=None), {"keys": succeeded})
-    records = [of_stretch(queue, each.claim, each.missed) for each in outcomes if each.missed]
+    records = [
+        of_stretch(queue, each.claim, each.missed)
+        for each in outcomes
+        if each.missed and not _had_ended_before(transaction, queue, each)
+    ]
     for each in moving:
         if each.state in (FAILED, SKIPPED) and not each.is_missed:
             error = stored_error(transaction, queue, each)
@@ -146,6 +150,16 @@ def position_in(text: str) -> Position:
     values = json.loads(text)
     times = {name: values[name] and datetime.fromisoformat(values[name]) for name in ("scheduled_for", "due_at")}
     return Position(**values | times)
+
+
+def _had_ended_before(transaction: Transaction, queue: "Queue", outcome: Outcome) -> bool:
+    """Whether this is a retry of a row's last run, which has put the later instants on record already."""
+    claim, c = outcome.claim, transaction.tables.instants.c
+    if outcome.moves_to or claim.is_untouched:
+        return False
+    of_row = c.job == queue.spec.name, c.row_key == row_key(queue, claim.id)
+    later = select(c.id).where(*of_row, c.scheduled_for > claim.scheduled_for, c.state != EARLY)
+    return transaction.execute(later.limit(1)).first() is not None
 
 
 def _is_done_but_not_passed(outcome: Outcome) -> bool:
