@@ -1,11 +1,12 @@
 """The pool: a set of jobs, a database, and everything that can be asked of them."""
 
 import asyncio
+import contextvars
 import functools
 import itertools
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 from operator import itemgetter
 from typing import Any, Self, overload
@@ -92,8 +93,12 @@ class Deadpool:
 
     def drain(self) -> None:
         """Work until nothing is due or running here. Work that a limit or a pause holds back is left."""
-        with nullcontext() if self._lifecycle.is_started else self:
-            self._lifecycle.wait(until_drained=True)
+        with self._lifecycle.one_drain_at_a_time():
+            if self._lifecycle.is_stopped_after_any_stop():
+                with self:
+                    self._lifecycle.wait(until_drained=True)
+                return
+        self._lifecycle.wait(until_drained=True)
 
     def start(self) -> None:
         """Start working on background threads."""
@@ -112,11 +117,23 @@ class Deadpool:
         self.stop()
 
     async def __aenter__(self) -> Self:
-        await asyncio.to_thread(self._start, asyncio.get_running_loop())
+        loop, starter = asyncio.get_running_loop(), ThreadPoolExecutor(1)
+        starting = starter.submit(contextvars.copy_context().run, self._start, loop)
+        starter.shutdown(wait=False)
+
+        def stop_if_started() -> None:
+            if not starting.cancelled() and starting.exception() is None:
+                self.stop()
+
+        try:
+            await asyncio.wrap_future(starting)
+        except asyncio.CancelledError:  # The start goes on regardless, and `__aexit__` will not be called.
+            await asyncio.shield(loop.run_in_executor(None, stop_if_started))
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await asyncio.to_thread(self.stop)
+        await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, self.stop))
         if engine := self._store.async_engine:
             await engine.dispose()  # Its connections belong to this event loop, and the next start may have another.
 

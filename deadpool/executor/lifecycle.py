@@ -7,6 +7,7 @@ import os
 import threading
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 
 from deadpool.executor.inbox import DrainRequested
 from deadpool.executor.options import Options
@@ -50,17 +51,23 @@ class Lifecycle:
         self._reset()
 
     def _reset(self) -> None:
-        self._pid, self._lock = os.getpid(), threading.Condition()
+        self._pid, self._lock, self._drain_lock = os.getpid(), threading.Condition(), threading.Lock()
         self._state, self._starts, self._signals = State.STOPPED, 0, Signals()
         self._threads: WorkerThreads | None = None
         self._busy_thread: threading.Thread | None = None
         self.start_error: Exception | None = None
         """Why the last start in the background failed."""
 
-    @property
-    def is_started(self) -> bool:
+    def one_drain_at_a_time(self) -> AbstractContextManager[object]:
+        """A drain that has started the worker also stops it, so another must wait for its turn and start its own."""
         self._reset_if_forked()
-        return self._state is not State.STOPPED
+        return self._drain_lock
+
+    def is_stopped_after_any_stop(self) -> bool:
+        """Whether there is no worker. A stop that is under way is waited for."""
+        with self._lock:
+            self._lock.wait_for(lambda: self._state is not State.STOPPING)
+            return self._state is State.STOPPED
 
     @property
     def worker(self) -> Worker | None:

@@ -33,7 +33,8 @@ class Subscriber(Protocol):
     def cancel(self, request: CancelRequest) -> None: ...
 
 
-_SUBSCRIBERS: weakref.WeakSet[Subscriber] = weakref.WeakSet()
+_SUBSCRIBERS: set[weakref.ref[Subscriber]] = set()
+"""No WeakSet, since that cannot be copied while another thread changes it."""
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_SUBSCRIBERS.clear)  # The parent's threads may have held their locks.
 
@@ -49,10 +50,10 @@ class Wakeups:
 
     def subscribe(self, subscriber: Subscriber) -> None:
         """Hear of what this process commits."""
-        _SUBSCRIBERS.add(subscriber)
+        _SUBSCRIBERS.add(weakref.ref(subscriber, _SUBSCRIBERS.discard))
 
     def unsubscribe(self, subscriber: Subscriber) -> None:
-        _SUBSCRIBERS.discard(subscriber)
+        _SUBSCRIBERS.discard(weakref.ref(subscriber))
 
     def listen(self) -> Generator[list[int], None, None]:
         """Yield the topics of other processes' wake-ups several times a second, or end if the database has none."""
@@ -61,7 +62,7 @@ class Wakeups:
 
     def subscribers(self) -> list[Subscriber]:
         """The workers in this process, whatever their database."""
-        return list(_SUBSCRIBERS)
+        return _subscribers()
 
     def send(self, topic: int) -> None:
         """Say that something on this topic has just been committed."""
@@ -86,8 +87,12 @@ def send_after_commit(session: Session, connection: Connection, topic: int) -> N
     session.info.setdefault("deadpool.wakeups", {})[topic] = connection
 
 
+def _subscribers() -> list[Subscriber]:
+    return [subscriber for each in _SUBSCRIBERS.copy() if (subscriber := each())]
+
+
 def _send(topic: int, connection: Connection) -> None:
-    for subscriber in list(_SUBSCRIBERS):
+    for subscriber in _subscribers():
         subscriber.wake_up(topic)
     dialect = DIALECTS.get(connection.dialect.name)
     # A connection that is in a transaction is a test's, which notifying would commit.

@@ -1,11 +1,13 @@
 """Starting and stopping a worker."""
 
+import asyncio
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from sqlalchemy import event
+from sqlalchemy.orm import Session
 
 from deadpool import JobCancelled
 from tests.support.app import Task, add, effects, states
@@ -105,6 +107,60 @@ def test_a_stop_during_start_up_is_not_lost(held_up, worker_threads):
         starting.result(), stopping.join()
     assert pool.status()[0].workers == 0
     until(lambda: not worker_threads())
+
+
+@pytest.mark.parametrize("cancels", [1, 2])
+def test_a_task_that_is_cancelled_as_it_enters_the_pool_leaves_no_worker(held_up, worker_threads, cancels):
+    pool, gate = held_up
+
+    async def main():
+        entering = asyncio.create_task(pool.__aenter__())
+        assert await asyncio.to_thread(gate.reached.wait, PATIENCE)
+        for _ in range(cancels):
+            entering.cancel()
+            await asyncio.sleep(0)
+        gate.opened.set()
+        with pytest.raises(asyncio.CancelledError):
+            await entering
+
+    asyncio.run(main())
+    assert pool.status()[0].workers == 0
+    until(lambda: not worker_threads())
+
+
+def test_a_drain_that_begins_during_a_stop_still_does_the_work(make_pool, engine):
+    pool = make_pool(slow := Blocking(), quick := Scripted(write("ran")))
+    pool.submit(slow)
+    pool.start()
+    slow.wait_for_start()
+    (stopping := threading.Thread(target=pool.stop)).start()
+    until(lambda: "deadpool-dispatcher" not in {thread.name for thread in threading.enumerate()})
+    id = pool.submit(quick)
+    (draining := threading.Thread(target=pool.drain)).start()
+    until(lambda: (frame := sys._current_frames().get(draining.ident)) is None or frame.f_code.co_name == "wait")
+    slow.release.set()
+    stopping.join(), draining.join()
+    assert pool.get(quick, id).state == "done"
+
+
+@pytest.mark.parametrize("kind", ["sqlite"], indirect=True)
+def test_workers_may_stop_at_any_point_of_the_applications_commit(make_pool, engine):
+    def stop_one(frame, event, argument):
+        if running and event == "return" and hasattr(argument, "wake_up"):  # The commit is going through the workers.
+            running.pop().stop()
+        return stop_one
+
+    for pool in (running := [make_pool(Each()), make_pool(Each())]):
+        pool.start()
+    earlier = sys.gettrace()
+    sys.settrace(stop_one)
+    try:
+        with Session(engine) as session, session.begin():
+            session.add(Task())
+    finally:
+        sys.settrace(earlier)
+    make_pool(Each()).drain()
+    until(lambda: states(engine, Task) == {"done": 1})
 
 
 def test_a_pool_whose_start_has_failed_can_start_again(make_pool, engine):

@@ -113,7 +113,7 @@ def test_tasks_that_wait_for_the_table_leave_the_async_engines_pool(make_pool, u
 
 
 @pytest.mark.parametrize(("kind", "lock"), LOCKS[1:2], indirect=["kind"])
-def test_a_claim_that_waits_for_the_table_does_not_outlive_the_stop(make_pool, engine, lock):
+def test_a_claim_that_waits_for_the_table_does_not_outlive_the_stop(make_pool, engine, lock, caplog):
     def waiting():
         with engine.connect() as connection:
             here = "datname = current_database() AND wait_event_type = 'Lock'"
@@ -125,3 +125,4 @@ def test_a_claim_that_waits_for_the_table_does_not_outlive_the_stop(make_pool, e
             until(waiting)
         until(lambda: not waiting())
     assert states(engine, Task) == {"pending": 5}
+    assert "terminating connection" not in caplog.text

@@ -3,6 +3,8 @@
 import threading
 
 import pytest
+from sqlalchemy import event
+from sqlalchemy.orm import sessionmaker
 
 from tests.support import jobs
 from tests.support.app import Effect, Task, add, effects, rows, states
@@ -106,3 +108,16 @@ def test_the_other_rows_of_a_cancelled_rows_batch_run_again(make_pool, engine):
         ("cancelled", None),
         ("done", None),
     ]
+
+
+def test_a_cancel_does_not_blame_code_that_has_returned_for_a_slow_flush(make_pool, engine, trouble_ends, caplog):
+    flushing, sessions = threading.Event(), sessionmaker(engine)
+    event.listen(sessions, "before_flush", lambda *_: (flushing.set(), trouble_ends.wait(PATIENCE)))
+    add(engine, Task)
+    job = Each(lambda task, run: run.session.add(Effect(what="too late")))
+    with make_pool(job, sessions=sessions) as pool:
+        assert flushing.wait(PATIENCE)
+        pool.cancel(job, 1)
+        until(lambda: any("was abandoned" in each for each in pool.health().problems))
+        trouble_ends.set()
+    assert (states(engine, Task), effects(engine), "run.check()" in caplog.text) == ({"cancelled": 1}, [], False)

@@ -68,6 +68,7 @@ class Attempt:
         "claimed_at",
         "claims",
         "earlier_stop",
+        "is_flushing",
         "kind",
         "queue",
         "renewed_at",
@@ -105,6 +106,8 @@ class Attempt:
         self.started_at: float | None = None
         """When its timeout began to count."""
         self.session: RunSession | None = None
+        self.is_flushing = False
+        """Whether the job's code has returned, and its session's work is being written."""
         self.trace_parent: str | None = None
         """Its own span, if it has one, in W3C's form."""
         self._on_stop: Callable[[], object] | None = None

@@ -247,6 +247,7 @@ class Performer:
     def _roll_back(self, error: BaseException) -> None:
         """Undo the job's work, and give its failure hooks the rows as they were."""
         self._host.on_session(self._session.discard)
+        self._attempt.is_flushing = False
         # The commit failed, so the writes that went with a Snooze or GiveUp are gone. Forget those signals, and treat
         # the commit's error as the result, unless the job raised them knowing that its transaction had failed.
         if self._committing and not had_already_failed(error, self._session):
@@ -292,7 +293,7 @@ class Performer:
         return outcomes[0].state == DONE and self._session.may_join_group
 
     def _commit_with(self, outcomes: list[Outcome]) -> None:
-        self._committing = True
+        self._committing = self._attempt.is_flushing = True
         try:
             self._host.on_session(lambda: self._session.commit_with(outcomes, self._host.begin_commit))
         except Exception as error:

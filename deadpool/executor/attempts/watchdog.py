@@ -11,7 +11,7 @@ from deadpool.executor.maintenance.leases import LeaseRenewer
 from deadpool.executor.options import Options
 from deadpool.executor.reporting import logs
 from deadpool.executor.runners.runner import Runner, Runners
-from deadpool.model.claim import OUTAGE, SHUTDOWN, TIMEOUT, Stop
+from deadpool.model.claim import CLAIM_LOST, OUTAGE, SHUTDOWN, TIMEOUT, Stop
 from deadpool.model.errors import JobCancelled, JobTimeout
 from deadpool.model.spec import Spec
 from deadpool.store import Store
@@ -63,10 +63,13 @@ class Watchdog:
         return math.inf
 
     def _abandon(self, runner: Runner, attempt: Attempt, stop: Stop) -> None:
-        error = type(stop.error)(f"{stop.error}; its code did not stop and was abandoned")
+        level, what, fix = logging.ERROR, "its code", 'call run.check() now and then, or set isolation = "process"'
+        if attempt.is_flushing:
+            level = logging.INFO if stop.reason == CLAIM_LOST else logging.ERROR
+            what, fix = "the writing of its changes", "it may be waiting for a connection or a lock"
+        error, claim = type(stop.error)(f"{stop.error}; {what} did not stop and was abandoned"), attempt.claims[0]
         if runner.abandon(attempt, Stop(stop.reason, error)):
-            claim, fix = attempt.claims[0], 'call run.check() now and then, or set isolation = "process"'
-            logs.write(logging.ERROR, "%s %s: %s; %s", claim.job, claim.id, error, fix, fields=logs.fields_of(claim))
+            logs.write(level, "%s %s: %s; %s", claim.job, claim.id, error, fix, fields=logs.fields_of(claim))
             # These two show it to other processes, on its row and in health.
             self._renewer.renew_all_now()
             self._heartbeat.wakeup.set()

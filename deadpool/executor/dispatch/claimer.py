@@ -21,7 +21,7 @@ from deadpool.model.claim import new_claim_token
 from deadpool.rules import intent_times
 from deadpool.rules.allocation import ClaimRequest, ClaimResult
 from deadpool.rules.limits import Demand
-from deadpool.store import Clock, IntentQueue
+from deadpool.store import Busy, Clock, IntentQueue, Unavailable
 
 MOST_UNRECORDED = 2000
 """With this many of a table's outcomes waiting to be written, nothing more is claimed from it."""
@@ -157,7 +157,7 @@ class Claimer:
                 else:
                     job.may_have_due_rows = False
             group = {job: portions[job] for job in jobs}
-            work = functools.partial(self._claim_for_group, group, only_scheduled)
+            work = functools.partial(self._claim_unless_given_up, group, only_scheduled)
             yield Call(activity, work, functools.partial(self._note, group, only_scheduled))
 
     def _note(self, portions: Portions, only_scheduled: bool, call: Call[dict[JobState, Fared]]) -> None:
@@ -181,6 +181,14 @@ class Claimer:
                 job.last_turn = next(self._turn_numbers)
 
     # Behind the group's bulkhead. These leave the jobs' states as they are.
+
+    def _claim_unless_given_up(self, portions: Portions, only_scheduled: bool) -> dict[JobState, Fared]:
+        try:
+            return self._claim_for_group(portions, only_scheduled)
+        except (Busy, Unavailable):
+            if self._is_stopped:  # A stop ends the statements of a claim that is slow.
+                return {}
+            raise
 
     def _claim_for_group(self, portions: Portions, only_scheduled: bool) -> dict[JobState, Fared]:
         first = next(iter(portions))
