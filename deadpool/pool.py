@@ -7,6 +7,7 @@ import itertools
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from datetime import datetime, timedelta
 from operator import itemgetter
 from typing import Any, Self, overload
@@ -93,12 +94,11 @@ class Deadpool:
 
     def drain(self) -> None:
         """Work until nothing is due or running here. Work that a limit or a pause holds back is left."""
-        with self._lifecycle.one_drain_at_a_time():
-            if self._lifecycle.is_stopped_after_any_stop():
-                with self:
-                    self._lifecycle.wait(until_drained=True)
-                return
-        self._lifecycle.wait(until_drained=True)
+        with ExitStack() as stack:
+            with self._lifecycle.checking_if_stopped() as is_stopped:
+                if is_stopped:
+                    stack.enter_context(self)
+            self._lifecycle.wait(until_drained=True)
 
     def start(self) -> None:
         """Start working on background threads."""
@@ -128,7 +128,7 @@ class Deadpool:
         try:
             await asyncio.wrap_future(starting)
         except asyncio.CancelledError:  # The start goes on regardless, and `__aexit__` will not be called.
-            await asyncio.shield(loop.run_in_executor(None, stop_if_started))
+            await asyncio.wait([loop.run_in_executor(None, stop_if_started)], timeout=1)  # It may end later.
             raise
         return self
 

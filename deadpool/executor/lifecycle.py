@@ -6,8 +6,8 @@ import logging
 import os
 import threading
 from asyncio import AbstractEventLoop
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 
 from deadpool.executor.inbox import DrainRequested
 from deadpool.executor.options import Options
@@ -51,23 +51,22 @@ class Lifecycle:
         self._reset()
 
     def _reset(self) -> None:
-        self._pid, self._lock, self._drain_lock = os.getpid(), threading.Condition(), threading.Lock()
+        self._pid, self._lock, self._check_lock = os.getpid(), threading.Condition(), threading.RLock()
         self._state, self._starts, self._signals = State.STOPPED, 0, Signals()
         self._threads: WorkerThreads | None = None
         self._busy_thread: threading.Thread | None = None
         self.start_error: Exception | None = None
         """Why the last start in the background failed."""
 
-    def one_drain_at_a_time(self) -> AbstractContextManager[object]:
-        """A drain that has started the worker also stops it, so another must wait for its turn and start its own."""
+    @contextmanager
+    def checking_if_stopped(self) -> Iterator[bool]:
+        """Whether there is no worker, once any stop is over. Other callers wait while the block starts one."""
         self._reset_if_forked()
-        return self._drain_lock
-
-    def is_stopped_after_any_stop(self) -> bool:
-        """Whether there is no worker. A stop that is under way is waited for."""
-        with self._lock:
-            self._lock.wait_for(lambda: self._state is not State.STOPPING)
-            return self._state is State.STOPPED
+        with self._check_lock:
+            with self._lock:
+                if self._busy_thread is not threading.current_thread():  # As it is for a signal's handler.
+                    self._lock.wait_for(lambda: self._state is not State.STOPPING)
+            yield self._state is State.STOPPED
 
     @property
     def worker(self) -> Worker | None:

@@ -143,6 +143,18 @@ def test_a_drain_that_begins_during_a_stop_still_does_the_work(make_pool, engine
     assert pool.get(quick, id).state == "done"
 
 
+def test_a_stop_ends_every_drain(make_pool, engine, worker_threads):
+    asked = threading.Event()
+    pool = make_pool(Each(), ready=asked.set)
+    drains = [threading.Thread(target=pool.drain, daemon=True) for _ in range(2)]
+    for each in drains:
+        each.start()
+    assert asked.wait(PATIENCE)
+    until(lambda: all(sys._current_frames()[each.ident].f_code.co_name == "wait" for each in drains))
+    pool.stop()
+    until(lambda: not any(each.is_alive() for each in drains) and not worker_threads())
+
+
 @pytest.mark.parametrize("kind", ["sqlite"], indirect=True)
 def test_workers_may_stop_at_any_point_of_the_applications_commit(make_pool, engine):
     def stop_one(frame, event, argument):
