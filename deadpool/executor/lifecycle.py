@@ -64,7 +64,8 @@ class Lifecycle:
         self._reset_if_forked()
         with self._check_lock:
             with self._lock:
-                if self._busy_thread is not threading.current_thread():  # As it is for a signal's handler.
+                # A signal handler may have interrupted this very thread's stop, and must not wait for that.
+                if self._busy_thread is not threading.current_thread():
                     self._lock.wait_for(lambda: self._state is not State.STOPPING)
             yield self._state is State.STOPPED
 

@@ -77,7 +77,7 @@ class Claim:
     """For a recurring row: when each of its job's pauses since its instant began and ended, in order."""
     detour: Detour | None = None
     already_had: frozenset[datetime] = frozenset()
-    """For a recurring row: the instants from its own on that it has had, as by running early."""
+    """For a recurring row: its current or later instants that have ended already, as after an early retry."""
     is_performed: bool = False
     """For a recurring row: whether its instant has succeeded already, although the row could not move on from it."""
     row: Any = None

@@ -103,8 +103,8 @@ def with_next_instant(spec: Spec, outcome: Outcome, now: datetime) -> Outcome:
             reason = PAUSED if _end_of_pause(spec, claim, next_at) else MISFIRE
             missed, next_at = pass_over(schedule, next_at, now, 0, reason, now), following(schedule, now)
     except Exception as error:
-        failure = replace(outcome, state=FAILED, reason="error", error=describe(error), exception=error)
-        return replace(failure, is_performed=outcome.state == DONE)
+        is_performed, text = outcome.state == DONE, describe(error)
+        return replace(outcome, state=FAILED, reason="error", error=text, exception=error, is_performed=is_performed)
     outcome.moves_to, outcome.missed = _at(next_at), missed  # Every run comes here, and `replace` is slow.
     return outcome
 
@@ -128,10 +128,12 @@ def split(missed: Missed, schedule: Schedule | None, instant: datetime) -> list[
 
 def _next_instant(schedule: Schedule, after: datetime) -> datetime | None:
     """Thousands of rows may have equal calendars, whose answers depend on nothing else, and so are remembered."""
-    return (_remembered if type(schedule) in (Daily, Weekly, Monthly) else following)(schedule, after.astimezone(UTC))
+    if type(schedule) in (Daily, Weekly, Monthly):
+        return _cached_following(schedule, after.astimezone(UTC))
+    return following(schedule, after.astimezone(UTC))
 
 
-_remembered = functools.lru_cache(maxsize=4096)(following)
+_cached_following = functools.lru_cache(maxsize=4096)(following)
 
 
 def _at(instant: datetime | None) -> Position | None:

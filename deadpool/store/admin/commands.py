@@ -37,8 +37,10 @@ def retry(queue: Queue, id: RowId, instant: datetime | None) -> None:
         if not is_rows_own and not spec.recurrence:
             raise Refused(f"{spec.name} {row[0]} is for {row.job_scheduled_for or row.job_due_at}, not for {instant}")
         on_record = None if is_rows_own else instant
-        if spec.recurrence and is_rows_own:
-            on_record = (instants.own_on_record if instant else instants.to_retry)(transaction, queue, row)
+        if spec.recurrence and instant is None:
+            on_record = instants.to_retry(transaction, queue, row)
+        elif spec.recurrence and is_rows_own:
+            on_record = instants.own_on_record(transaction, queue, row)
         if not on_record and (row.job_state == DONE or row.dp_missed > 1):
             what = "is done, and finished work is not retried" if row.job_state == DONE else "cannot be retried"
             raise Refused(f"{spec.name} {row[0]} {what}; {_how_to_run(queue, row, now)}")

@@ -96,7 +96,7 @@ def schedule_of(queue: Queue, id: RowId) -> Schedule | None:
     """What the job's `recurrence` says of a row, or None if it cannot say. Call it outside any transaction."""
     now, found = queue.database.clock.now(), []
     row = queue.database.read(lambda transaction: find(transaction, queue, select(*queue.table.claim_columns), id))
-    claim = replace(queue.to_claim(row, "", now), scheduled_for=EARLIEST)  # So that it has every marker.
+    claim = replace(queue.to_claim(row, "", now), scheduled_for=EARLIEST)  # To load past markers too.
     with first_instants.loaded(queue, [claim]), suppress(Exception):
         found.append(intent_times.own_schedule(queue.spec, claim))
     return found[0] if found else None
@@ -266,7 +266,7 @@ def _settle_if_ended(transaction: Transaction, queue: Queue, row: Record, positi
 
 
 def _settled_until(transaction: Transaction, queue: Queue, id: object, instant: datetime | None) -> datetime | None:
-    """If the instant at which a row stands is on record or performed already: the last of the row's that is."""
+    """The row's last instant that is on record or performed, or None if `instant` itself is neither."""
     if instant and (
         _covering(transaction, queue, id, instant) or _is_marked(transaction, queue, id, instant, PERFORMED)
     ):
@@ -277,7 +277,7 @@ def _settled_until(transaction: Transaction, queue: Queue, id: object, instant: 
 
 
 def _first_comes_after(queue: Queue, position: Position) -> datetime:
-    """For a row that has no instant yet."""
+    """The time after which a row with no instant gets its first: its due time plus the job's delay."""
     return shifted(position.due_at, queue.spec.delay or timedelta(0))
 
 

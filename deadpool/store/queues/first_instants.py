@@ -59,8 +59,8 @@ def decide_each(queue: "Queue", claims: list[Claim], decide: Decide) -> list[Out
 def loaded(queue: "Queue", claims: list[Claim]) -> Iterator[dict[Claim, Exception]]:
     """Load the rows, if the job's `recurrence` will want to see them. Gives the errors of those that cannot be read."""
     is_needed = bool(claims and queue.spec.recurrence)
-    if is_needed and (with_a_past := [claim for claim in claims if claim.version]):
-        queue.database.read(lambda transaction: instant_records.describe(transaction, queue, with_a_past))
+    if is_needed and (not_new := [claim for claim in claims if claim.version]):
+        queue.database.read(lambda transaction: instant_records.describe(transaction, queue, not_new))
     session = RunSession(queue)
     try:
         unreadable = queue.load(session, claims) if is_needed else {}
