@@ -42,6 +42,7 @@ class Missed(NamedTuple):
     first: datetime
     until: datetime
     instants: int
+    """0 if they could not be counted."""
     reason: str
     noted_at: datetime
     note: str | None

@@ -25,7 +25,8 @@ class Occurrence:
     """A ledger row, an intent row, or the record of a recurring row's failed or skipped instant.
 
     A skipped row that stands for many instants has their number in `missed`; they range from `scheduled_for`
-    to `missed_until`. Only `Deadpool.get` fills `attempts`.
+    to `missed_until`. The number is 0 if an invalid schedule kept them from being counted. Only `Deadpool.get` fills
+    `attempts`.
     """
 
     id: Any

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 from deadpool.model.claim import Claim, Missed, Outcome, Position
 from deadpool.model.errors import PolicyError
@@ -11,9 +12,19 @@ from deadpool.model.spec import Spec
 from deadpool.model.text import describe
 from deadpool.rules.deadlines import expired, has_expired
 from deadpool.rules.failures import failed
-from deadpool.rules.misfire import EXPIRED, MISFIRE, PAUSED, pass_over
-from deadpool.schedules import Daily, Monthly, Schedule, Weekly, count_between, following
+from deadpool.rules.misfire import EXPIRED, MISFIRE, PAUSED, RESCHEDULED, pass_over
+from deadpool.schedules import Daily, Monthly, Once, Schedule, Weekly, count_between, following
 from deadpool.schedules.instants import TICK
+
+
+class RowSchedule(NamedTuple):
+    """What a job's `recurrence` has said of a row. It is invalid if that raised, or the row could not be loaded."""
+
+    schedule: Schedule | None
+    is_valid: bool = True
+
+
+INVALID_SCHEDULE = RowSchedule(None, is_valid=False)
 
 
 def own_schedule(spec: Spec, claim: Claim) -> Schedule | None:
@@ -114,16 +125,36 @@ def retried_at(instant: datetime, attempts: int, now: datetime) -> Position:
     return Position(instant, now - TICK if now == instant else now, attempts)
 
 
+def left_behind(
+    own: RowSchedule, start: datetime, until: datetime, now: datetime, *, owes_start: bool = False
+) -> list[Missed]:
+    """The instants after `start` and up to `until`, which a row is moved past. `start` is one too, if it is owed."""
+    first = start if owes_start else following(own.schedule, start) if own.schedule else None
+    counted = None
+    if first and first <= until:
+        counted = pass_over(own.schedule or Once(first), first, until, 0, RESCHEDULED, now)
+    stretches = [counted] if counted else []
+    if not own.is_valid and start < until:
+        note = "its schedule was invalid, so any instants in this time could not be counted"
+        stretches.append(Missed(start + TICK, until, 0, RESCHEDULED, now, note))
+    return stretches
+
+
 def split(missed: Missed, schedule: Schedule | None, instant: datetime) -> list[Missed]:
-    """What is left of a stretch without one of its instants. Raises `ValueError` if that is not among them."""
-    later, exact = count_between(schedule, missed.first, missed.until) if schedule else (0, True)
+    """One instant of a stretch, and what is left on each side. Raises `ValueError` if it has no such instant."""
+    is_counted = missed.instants > 0
+    later, exact = count_between(schedule, missed.first, missed.until) if schedule and is_counted else (0, False)
     if schedule is None or (exact and 1 + later != missed.instants):
-        raise ValueError("the row's schedule has changed since those instants were skipped")
-    if instant != missed.first and following(schedule, instant - TICK) != instant:
+        raise ValueError("the row's schedule is invalid, or has changed since those instants were skipped")
+    if not (is_counted and instant == missed.first) and following(schedule, instant - TICK) != instant:
         raise ValueError("the row's schedule has no such instant")
-    ranges = [(missed.first, instant - TICK), (following(schedule, instant), missed.until)]
-    parts = (pass_over(schedule, at, end, 0, missed.reason, missed.noted_at) for at, end in ranges if at and at <= end)
-    return [each for each in parts if each]
+    alone = missed._replace(first=instant, until=instant, instants=1, note=None)
+    after = following(schedule, instant) if is_counted else instant + TICK
+    sides = [(at, end) for at, end in [(missed.first, instant - TICK), (after, missed.until)] if at and at <= end]
+    if not is_counted:
+        return [alone, *(missed._replace(first=at, until=end) for at, end in sides)]
+    parts = (pass_over(schedule, at, end, 0, missed.reason, missed.noted_at) for at, end in sides)
+    return [alone, *filter(None, parts)]
 
 
 def _next_instant(schedule: Schedule, after: datetime) -> datetime | None:

@@ -6,7 +6,7 @@ from datetime import datetime
 from deadpool.model.claim import Missed
 from deadpool.schedules import Schedule, count_between, newest_between
 
-MISFIRE, PAUSED, EXPIRED = "misfire", "paused", "expired"
+MISFIRE, PAUSED, EXPIRED, RESCHEDULED = "misfire", "paused", "expired", "rescheduled"
 
 
 def pass_over(

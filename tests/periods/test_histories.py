@@ -3,7 +3,6 @@
 import json
 import os
 from collections import Counter
-from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from hypothesis.stateful import (
 )
 from sqlalchemy import MetaData, select, update
 
-from deadpool import CatchUp, Every, IntentJob, Retry, RunLatest, SkipMissed
+from deadpool import CatchUp, Deadline, Every, IntentJob, Retry, RunLatest, SkipMissed
 from deadpool.testing import Simulation
 from tests.support.app import Effect, Task, add, effects, rows
 from tests.support.waiting import HOUR, MINUTE, START
@@ -27,8 +26,12 @@ from tests.support.waiting import HOUR, MINUTE, START
 IDS = (1, 2)
 ids = st.sampled_from(IDS)
 spans = st.integers(0, 20).map(lambda count: count * 17 * MINUTE)
-MISFIRES = [None, RunLatest(), SkipMissed(), CatchUp(2), CatchUp(50, after_pause=True)]
+POLICIES = [
+    *({"misfire": each} for each in (None, RunLatest(), SkipMissed(), CatchUp(2), CatchUp(50, after_pause=True))),
+    {"misfire": None, "deadline": Deadline(30 * MINUTE, expire=True)},
+]
 INVALID = "often"
+MARKERS = ("early", "performed")
 
 
 def hour_of(instant):
@@ -72,14 +75,14 @@ class Hourly(IntentJob[Task]):
 
 def machine_on(url, engine):
     class Periods(RuleBasedStateMachine):
-        @initialize(misfire=st.sampled_from(MISFIRES))
-        def begin(self, misfire):
+        @initialize(policy=st.sampled_from(POLICIES))
+        def begin(self, policy):
             (tables := MetaData()).reflect(engine)
             with engine.begin() as connection:
                 for table in tables.tables.values():
                     if table.name not in ("deadpool_format", "deadpool_revision"):
                         connection.execute(table.delete())
-            self.job = Hourly().using(misfire=misfire)
+            self.job = Hourly().using(**policy)
             self.sim = Simulation([self.job], start=START, database=url, raise_errors=False).__enter__()
             self.pool = self.sim.pool
             for id in IDS:
@@ -104,16 +107,30 @@ def machine_on(url, engine):
 
         def let_pass(self, how, span):
             before, having_instants = self.sim.now, set(IDS) - self.cancelled
-            if not self.job.misfire:  # `reschedule` has found these rows' schedules invalid, and they count as new.
-                having_instants -= {each.id for each in rows(engine, Task) if self.position(each).has_no_instant}
             how(span)
             for id in having_instants:
                 passed = schedule_of(id, self.hours_apart[id]).between(before, self.sim.now)
                 self.owed |= {(id, hour_of(each)) for each in passed}
 
-        def note_if_restarted(self, id):
+        def ask(self, call, id, refusals=(), **arguments):
+            """Whether the request was carried out. It may be refused only in these words, or for a row that runs."""
+            row = self.row(id)
+            is_claimed = row.job_state == "running" or (row.job_state == "cancelled" and row.job_lease_until)
+            try:
+                getattr(self.pool, call)(self.job, id, **arguments)
+            except (LookupError, ValueError) as error:
+                assert any(each in str(error) for each in [*refusals, *(["still running"] if is_claimed else [])]), (
+                    error
+                )
+                return False
             if self.position(self.row(id)).state != "cancelled":
                 self.cancelled.discard(id)
+            return True
+
+        def move(self, id, after):
+            at = every(self.hours_apart[id]).next_after(after)
+            is_taken = at <= self.sim.now or hour_of(at) in self.position(self.row(id)).marked
+            return self.ask("reschedule", id, ["already past"] if is_taken else [], at=at)
 
         @rule(span=spans)
         def advance(self, span):
@@ -148,16 +165,16 @@ def machine_on(url, engine):
         @rule(id=ids, back=st.integers(0, 6), call=st.sampled_from(["retry", "retry", "cancel"]))
         def retry_or_dismiss_an_instant(self, id, back, call):
             instant = START + (int((self.sim.now - START) / HOUR) - back) * HOUR
-            with suppress(LookupError, ValueError):
-                getattr(self.pool, call)(self.job, id, scheduled_for=instant)
-            self.note_if_restarted(id)
+            on_record, row = covering(self.records(), id, hour_of(instant)), self.row(id)
+            refusals = [] if on_record else ["no failed or skipped instant", "is done"]
+            refusals += ["cannot run"] if any(map(is_stretch, on_record)) else []
+            refusals += ["cancel the row"] if hour_of(instant) in self.position(row).retried else []
+            self.ask(call, id, refusals, scheduled_for=instant)
 
         @rule(id=ids, wait=st.sampled_from([0, 1, 1]))
         def retry(self, id, wait):
             """With no failure to retry, this runs the row's next instant early."""
-            with suppress(ValueError):
-                self.pool.retry(self.job, id)
-            self.note_if_restarted(id)
+            self.ask("retry", id, ["is done"] if self.row(id).job_state == "done" else [])
             if (instant := self.row(id).job_scheduled_for) and instant > self.sim.now:
                 self.asked_early.add((id, hour_of(instant)))
             if wait:
@@ -165,36 +182,27 @@ def machine_on(url, engine):
 
         @rule(id=ids)
         def cancel(self, id):
-            with suppress(ValueError):
-                self.pool.cancel(self.job, id)
+            has_ended = self.row(id).job_state in ("done", "failed", "skipped")
+            assert self.ask("cancel", id, ["only pending or running"]) != has_ended
+            if not has_ended:
                 self.cancelled.add(id)
 
         @rule(id=ids)
         def reschedule(self, id):
-            if id in self.cancelled:  # Or nobody could tell which instants were due when it was cancelled.
-                self.set_note(id, self.hours_apart[id])
-            with suppress(ValueError):
-                self.pool.reschedule(self.job, id)
-            self.note_if_restarted(id)
+            self.ask("reschedule", id)
 
         @precondition(lambda self: self.job.misfire)
         @rule(id=ids, span=spans)
         def move_back(self, id, span):
-            self.set_note(id, self.hours_apart[id])
-            with suppress(ValueError):
-                self.pool.reschedule(self.job, id, at=every(self.hours_apart[id]).next_after(self.sim.now - span))
-            self.note_if_restarted(id)
+            self.move(id, self.sim.now - span)
 
         @rule(id=ids, hours=st.integers(1, 3))
         def edit(self, id, hours):
             """The instants that are due are settled first, since afterwards nobody can tell which they were."""
-            self.set_note(id, self.hours_apart[id])
-            with suppress(ValueError):
-                self.pool.reschedule(self.job, id, at=every(self.hours_apart[id]).next_after(self.sim.now))
+            if self.move(id, self.sim.now):
                 self.set_note(id, hours)
                 self.hours_apart[id] = hours
-                self.pool.reschedule(self.job, id)
-            self.note_if_restarted(id)
+                self.ask("reschedule", id)
 
         @rule()
         def mend_everything_and_catch_up(self):
@@ -220,12 +228,12 @@ def machine_on(url, engine):
                 position = self.position(row)
                 for instant in (each for each in self.owed if each[0] == row.id):
                     on_record, hour = covering(records, *instant), instant[1]
-                    places = done[instant] + (hour in position.retried) + sum(each.missed <= 1 for each in on_record)
+                    stretches = sum(map(is_stretch, on_record))
+                    places = done[instant] + (hour in position.retried) + len(on_record) - stretches
                     # A stretch may span an instant that had run early, which it does not count.
                     if not (places and instant in self.asked_early):
-                        places += sum(each.missed > 1 for each in on_record)
-                    is_still_to_run = not places and hour >= position.hour
-                    assert places == 1 or is_still_to_run, (instant, done, on_record, position)
+                        places += stretches
+                    assert places in position.places_allowed(hour), (instant, done, on_record, position)
 
         def done(self):
             return Counter(tuple(map(int, each.split())) for each in effects(engine))
@@ -240,11 +248,11 @@ def machine_on(url, engine):
             c = self.instants
             with engine.connect() as connection:
                 found = connection.execute(
-                    select(c.scheduled_for, c.is_retried, c.returns_to).where(c.row_key == str(row.id))
+                    select(c.scheduled_for, c.state, c.is_retried, c.returns_to).where(c.row_key == str(row.id))
                 ).all()
             found = [(at.replace(tzinfo=at.tzinfo or START.tzinfo), *rest) for at, *rest in found]
             state, instant, due_at = row.job_state, row.job_scheduled_for, row.job_due_at
-            if text := next((text for at, _, text in found if at == instant and text), None):
+            if text := next((text for at, *_, text in found if at == instant and text), None):
                 returns_to = json.loads(text)
                 state = state if state == "cancelled" else returns_to["state"]
                 instant, due_at = (
@@ -252,25 +260,42 @@ def machine_on(url, engine):
                     for name in ("scheduled_for", "due_at")
                 )
             hour = hour_of(instant or every(1).next_after(due_at))
-            return Position(state, hour, {hour_of(at) for at, is_retried, _ in found if is_retried}, instant is None)
+            retried = {hour_of(at) for at, _, is_retried, _ in found if is_retried}
+            return Position(state, hour, retried, {hour_of(at) for at, kind, *_ in found if kind in MARKERS})
 
     return Periods
 
 
 class Position(NamedTuple):
-    """Where a row stands, apart from any retries: the first hour that it has yet to have, and those it runs first."""
+    """Where a row stands, apart from any retries: the first hour that it has yet to have, those that it runs first,
+    and those that it has noted as had."""
 
     state: str
     hour: int
     retried: set
-    has_no_instant: bool
+    marked: set
+
+    def places_allowed(self, hour):
+        """How many times an instant that has come may be done, on record or being retried."""
+        if hour < self.hour or hour in self.marked:
+            return {1}
+        if self.state in ("pending", "running"):
+            return {0}
+        if self.state in ("failed", "cancelled"):
+            return {0, 1}  # The row stands for any that are not on record, until it is started again.
+        return {0, 1} if (self.state, hour) == ("skipped", self.hour) else {1}
+
+
+def is_stretch(record):
+    return record.missed_until is not None and record.missed != 1
 
 
 def covering(records, id, hour):
+    instant = START + hour * HOUR
     return [
         each
         for each in records
-        if each.id == id and hour_of(each.scheduled_for) <= hour <= hour_of(each.missed_until or each.scheduled_for)
+        if each.id == id and each.scheduled_for <= instant <= (each.missed_until or each.scheduled_for)
     ]
 
 

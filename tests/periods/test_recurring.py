@@ -439,6 +439,46 @@ def test_a_row_that_failed_with_no_instant_has_those_that_it_is_moved_over_on_re
     assert on_record(sim, "skipped") == [(1, 3, "rescheduled")]
 
 
+@pytest.mark.parametrize("call", ["retry", "retry_failed"])
+def test_a_row_with_no_instant_that_starts_as_new_has_those_that_it_never_had_on_record(start, engine, call):
+    sim = start()
+    change_schedule(sim, engine, "often")
+    sim.advance(3 * DAY)
+    set_hours(engine, "24")
+    getattr(sim.pool, call)("Renew", *([] if call == "retry_failed" else [1]))
+    sim.advance(DAY)
+    assert (billed(engine), on_record(sim, "skipped")) == ([4], [(1, 3, "rescheduled")])
+
+
+@pytest.mark.parametrize("way", ["moved", "cancelled and rescheduled", "retried too soon"])
+def test_a_time_that_a_row_leaves_behind_with_an_invalid_schedule_is_on_record_and_can_be_run(start, engine, way):
+    sim = start()
+    if way == "retried too soon":
+        change_schedule(sim, engine, "often")
+    sim.outage(3 * DAY)
+    set_hours(engine, "often")
+    if way == "moved":
+        sim.pool.reschedule("Renew", 1, at=day(4))
+    elif way == "retried too soon":
+        sim.pool.retry("Renew", 1)
+    else:
+        sim.pool.cancel("Renew", 1)
+        sim.pool.reschedule("Renew", 1)
+    (uncounted,) = (each for each in sim.pool.occurrences("Renew", state="skipped") if not each.missed)
+    assert uncounted.scheduled_for < day(2) < day(3) < uncounted.missed_until and "invalid" in uncounted.error
+    with pytest.raises(ValueError, match="schedule is invalid"):
+        sim.pool.retry("Renew", 1, scheduled_for=day(2))
+    set_hours(engine, "24")
+    with pytest.raises(ValueError, match="no such instant"):
+        sim.pool.retry("Renew", 1, scheduled_for=uncounted.scheduled_for)
+    for number in (2, 3):
+        sim.pool.retry("Renew", 1, scheduled_for=day(number))
+        sim.advance(MINUTE)
+    with pytest.raises(LookupError, match="no failed or skipped instant"):
+        sim.pool.retry("Renew", 1, scheduled_for=day(2))
+    assert billed(engine) == [2, 3]
+
+
 def test_a_new_row_runs_the_instant_that_a_deleted_one_with_its_id_ran_early(start, engine):
     sim = start()
     sim.pool.retry("Renew", 1)

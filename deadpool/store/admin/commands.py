@@ -10,7 +10,10 @@ from deadpool.model.claim import Claim
 from deadpool.model.errors import NotFound, Refused
 from deadpool.model.intent import CANCELLED, DONE, FAILED, PENDING, RUNNING
 from deadpool.model.listing import RowFilter
-from deadpool.store.admin import instants, tenants
+from deadpool.rules.intent_times import RowSchedule
+from deadpool.store.admin import tenants
+from deadpool.store.admin.instants import listing, moves, retries, row_schedules
+from deadpool.store.admin.instants.row_records import RecurringRow, RowRecords
 from deadpool.store.admin.locked_rows import change, lock, pending, refuse_if_claimed
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Query, Record
@@ -28,8 +31,7 @@ _PENDING_WITH_SAME_DUE_TIME = {"job_state": PENDING, "job_finished_at": None}
 
 
 def retry(queue: Queue, id: RowId, instant: datetime | None) -> None:
-    spec = queue.spec
-    schedule = instants.schedule_of(queue, id) if spec.recurrence else None
+    spec, own = queue.spec, _schedule_of(queue, id)
 
     def write(transaction: Transaction) -> None:
         row, now = lock(transaction, queue, id), transaction.read_clock()
@@ -38,17 +40,20 @@ def retry(queue: Queue, id: RowId, instant: datetime | None) -> None:
             raise Refused(f"{spec.name} {row[0]} is for {row.job_scheduled_for or row.job_due_at}, not for {instant}")
         on_record = None if is_rows_own else instant
         if spec.recurrence and instant is None:
-            on_record = instants.to_retry(transaction, queue, row)
+            on_record = retries.to_retry(RowRecords(transaction, queue, row[0]), row)
         elif spec.recurrence and is_rows_own:
-            on_record = instants.own_on_record(transaction, queue, row)
+            on_record = retries.own_on_record(RowRecords(transaction, queue, row[0]), row)
         if not on_record and (row.job_state == DONE or row.dp_missed > 1):
             what = "is done, and finished work is not retried" if row.job_state == DONE else "cannot be retried"
             raise Refused(f"{spec.name} {row[0]} {what}; {_how_to_run(queue, row, now)}")
         refuse_if_claimed(queue, row, now)
         if on_record:
-            instants.retry(transaction, queue, row, on_record, schedule, revives=instant is None)
-        else:
-            change(transaction, queue, [row[0]], _asked_for(queue, row, now))
+            retries.retry(RecurringRow(transaction, queue, row), on_record, own.schedule, revives=instant is None)
+            return
+        values = _asked_for(queue, row, now)
+        if spec.recurrence and row.job_scheduled_for is None and row.job_state != PENDING and "job_due_at" in values:
+            moves.note_restarted(transaction, queue, [row], {row[0]: own}, now)
+        change(transaction, queue, [row[0]], values)
 
     queue.database.write(write)
 
@@ -57,15 +62,34 @@ def retry_failed(queue: Queue, wanted: RowFilter) -> int:
     ended, now = queue.table.c.job_finished_at, queue.database.read(Transaction.read_clock)
     # Rows that fail again meanwhile are not taken a second time.
     failed, count = _failed(queue, wanted).where(ended.is_(None) | (ended <= now)), 0
+    with_no_instant = failed.where(queue.table.c.job_scheduled_for.is_(None))
     if _retries_records(queue):
-        count = _change_all(queue, failed.where(queue.table.c.job_scheduled_for.is_(None)), _PENDING_WITH_SAME_DUE_TIME)
+        count = _change_all(queue, with_no_instant, _PENDING_WITH_SAME_DUE_TIME)
+    elif queue.spec.recurrence:
+        count = _restart_all(queue, with_no_instant, now)
     count += _change_all(queue, failed, pending(now))
-    return count + (instants.retry_failed(queue, wanted) if _retries_records(queue) else 0)
+    return count + (retries.retry_failed(queue, wanted) if _retries_records(queue) else 0)
+
+
+def _restart_all(queue: Queue, ids: Query, now: datetime) -> int:
+    """Start recurring rows that have no instant as new, a batch at a time, like `_change_all`."""
+    table, total = queue.table, 0
+    rows = ids.with_only_columns(*table.claim_columns, table.c.job_state)
+
+    def restart(transaction: Transaction) -> int:
+        locked = transaction.execute(rows.where(table.among_ids).with_for_update(), {"dp_ids": list(schedules)}).all()
+        moves.note_restarted(transaction, queue, locked, schedules, now)
+        return change(transaction, queue, [row[0] for row in locked], pending(now)) if locked else 0
+
+    while batch := queue.database.read(lambda transaction: transaction.execute(rows.limit(BATCH)).all()):
+        schedules = row_schedules.of_rows(queue, batch)
+        total += queue.database.write(restart)
+    return total
 
 
 def count_failed(transaction: Transaction, queue: Queue, wanted: RowFilter, cap: int) -> int:
     """How many rows and records `retry_failed` would take, up to `cap`."""
-    failed = [_failed(queue, wanted), *([instants.failed(queue, wanted)] if _retries_records(queue) else [])]
+    failed = [_failed(queue, wanted), *([listing.failed(queue, wanted)] if _retries_records(queue) else [])]
     counts = transaction.execute(select(*(count_up_to(each, cap) for each in failed))).one()
     return min(int(sum(counts)), cap)
 
@@ -91,9 +115,9 @@ def dismiss(queue: Queue, id: object, instant: datetime) -> None:
     schedule, has_row = None, False
     with suppress(NotFound):
         row_id = read_id(queue, id)
-        id, schedule, has_row = stored_id(queue, row_id), instants.schedule_of(queue, row_id), True
+        id, schedule, has_row = stored_id(queue, row_id), row_schedules.of_row(queue, row_id).schedule, True
     queue.database.write(
-        lambda transaction: instants.dismiss(transaction, queue, id, instant, schedule, has_row=has_row)
+        lambda transaction: retries.dismiss(RowRecords(transaction, queue, id), instant, schedule, has_row=has_row)
     )
 
 
@@ -110,7 +134,7 @@ def cancel(transaction: Transaction, queue: Queue, id: RowId) -> None:
     elif row.job_state != CANCELLED and not was_to_run_again:
         raise Refused(f"{queue.spec.name} {row[0]} is {row.job_state}; only pending or running work can be cancelled")
     if queue.spec.recurrence:
-        instants.note_cancelled(transaction, queue, row)
+        moves.note_cancelled(RecurringRow(transaction, queue, row))
 
 
 def cancel_request(transaction: Transaction, queue: Queue, id: RowId) -> CancelRequest | None:
@@ -129,11 +153,13 @@ def _reschedule_unless_changed(queue: Queue, id: RowId, at: datetime | None, dec
     """The job's `recurrence` is asked between two transactions. Returns False if the row has changed meanwhile."""
     database, spec, table = queue.database, queue.spec, queue.table
     now, next_instant = database.read(Transaction.read_clock), None
-    schedule = instants.schedule_of(queue, id) if spec.recurrence else None
+    own = _schedule_of(queue, id)
 
     def as_new(transaction: Transaction) -> Claim:
         claim = queue.to_claim(row := lock(transaction, queue, id), "", now)
-        claim.scheduled_for = instants.reschedules_from(transaction, queue, row, now) if spec.recurrence else now
+        claim.scheduled_for = now
+        if spec.recurrence:
+            claim.scheduled_for = moves.reschedules_from(RecurringRow(transaction, queue, row), now)
         return claim
 
     if at is None and spec.schedules_new_rows:
@@ -142,23 +168,22 @@ def _reschedule_unless_changed(queue: Queue, id: RowId, at: datetime | None, dec
     def move(transaction: Transaction) -> bool:
         row = lock(transaction, queue, id)
         refuse_if_claimed(queue, row, now)
-        if next_instant and spec.recurrence and instants.keeps_its_place(transaction, queue, row, next_instant, now):
+        recurring = RecurringRow(transaction, queue, row) if spec.recurrence else None
+        if next_instant and recurring and moves.keeps_its_place(recurring, next_instant, now):
             return True
         if next_instant and next_instant.claim.version != row.job_version:
             return False
         if row.job_state != PENDING and not spec.recurrence:
             advice = _how_to_run(queue, row, now)
             raise Refused(f"{spec.name} {row[0]} is {row.job_state}, and only pending work can be moved; {advice}")
-        if at and spec.recurrence:
-            instants.refuse_going_back(transaction, queue, row, schedule, at)
+        if at and recurring:
+            moves.refuse_going_back(recurring, own.schedule, at)
         values = pending(at or now) | queue.values_for(None) | {"dp_ids": [row[0]], "job_scheduled_for": at or now}
         if next_instant:
             values |= {"job_due_at": next_instant.claim.scheduled_for} | first_instants.values_of(next_instant)
-        if spec.recurrence:
+        if recurring:
             values |= {"job_attempts": 0, "job_recoveries": 0}
-            instants.note_rescheduled(
-                transaction, queue, row, schedule, next_instant.due_at if next_instant else at or now
-            )
+            moves.note_rescheduled(recurring, own, next_instant.due_at if next_instant else at or now)
         # Work that has been started keeps its key, and a schedule's occurrence stays the one for its instant.
         elif _has_started(row) or queue.to_claim(row, "", now).trigger not in ("submit", "intent"):
             del values["job_scheduled_for"]
@@ -192,6 +217,10 @@ def set_paused(queue: Queue, paused: bool) -> None:
             transaction.execute(transaction.dialect.upsert(pauses), ended)
 
     queue.database.write(write)
+
+
+def _schedule_of(queue: Queue, id: RowId) -> RowSchedule:
+    return row_schedules.of_row(queue, id) if queue.spec.recurrence else RowSchedule(None)
 
 
 def _has_started(row: Record) -> bool:

@@ -13,8 +13,9 @@ from deadpool.model.column_types import EARLIEST, LATEST, AsStored, as_it_is_sto
 from deadpool.model.intent import ENDED, PENDING
 from deadpool.model.listing import RowFilter
 from deadpool.model.records import InstantRecord, Occurrence
-from deadpool.store.admin import history, instants, tenants
+from deadpool.store.admin import history, tenants
 from deadpool.store.admin.cursors import Cursor
+from deadpool.store.admin.instants import listing as instant_listing
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Query, Record
 from deadpool.store.queues.instant_records import row_key
@@ -109,7 +110,7 @@ def _sources(transaction: Transaction, queue: Queue, wanted: RowFilter, start: C
         c, rest = table.c, true() if is_amid_rows else None
         if start and start.instant:
             rest = (c.row_key < start.id) | ((c.row_key == start.id) & (c.scheduled_for < start.instant))
-        stretch = instants.stretch(queue, wanted.state, wanted.tenant)
+        stretch = instant_listing.stretch(queue, wanted.state, wanted.tenant)
         sources.append(_Source(select(table), table, [c.row_key, c.scheduled_for], [stretch], rest))
     return sources
 
@@ -180,9 +181,9 @@ def _as_occurrences(queue: Queue, wanted: RowFilter, found: list[_Found]) -> lis
     rows = history.to_occurrences(queue, [each.row for each in found if not each.cursor.instant])
     if not (wanted.state and _lists_records(queue, wanted)):
         return rows
-    records = instants.to_occurrences(queue, [each.row for each in found if each.cursor.instant])
+    records = instant_listing.to_occurrences(queue, [each.row for each in found if each.cursor.instant])
     # A row whose schedule ended in a skipped stretch is that stretch's first instant, which is listed in its place.
-    on_record = instants.on_record(queue, wanted.state, rows)
+    on_record = instant_listing.on_record(queue, wanted.state, rows)
     next_row, next_record = iter(rows), iter(records)
     both = [next(next_record if each.cursor.instant else next_row) for each in found]
     return [

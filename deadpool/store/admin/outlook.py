@@ -10,7 +10,8 @@ from deadpool.model.column_types import LATEST
 from deadpool.model.intent import PENDING, RUNNING
 from deadpool.model.records import NextUp
 from deadpool.rules.streams import PARKED_AT
-from deadpool.store.admin import instants
+from deadpool.store.admin.instants import retries
+from deadpool.store.admin.instants.row_records import RowRecords
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.queues.lookup import RowId, find
 from deadpool.store.queues.queue import Queue
@@ -67,4 +68,4 @@ def early_instant(transaction: Transaction, queue: Queue, id: RowId) -> datetime
     row = find(transaction, queue, select(*queue.table.claim_columns, c.job_state, c.job_error), id)
     instant: datetime = row.job_scheduled_for or row.job_due_at
     is_waiting = row.job_state == PENDING and not row.job_attempts and instant > transaction.read_clock()
-    return instant if is_waiting and not instants.to_retry(transaction, queue, row) else None
+    return instant if is_waiting and not retries.to_retry(RowRecords(transaction, queue, row[0]), row) else None

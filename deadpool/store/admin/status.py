@@ -15,7 +15,8 @@ from deadpool.model.records import JobStatus, WorkerRecord
 from deadpool.rules.deadlines import Overdue
 from deadpool.rules.planning import Plan
 from deadpool.rules.streams import PARKED_TIMES
-from deadpool.store.admin import instants, latest_attempts, overdue, tenants
+from deadpool.store.admin import latest_attempts, overdue, tenants
+from deadpool.store.admin.instants import listing as instant_listing
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Query
 from deadpool.store.queues.queue import Queue
@@ -61,7 +62,7 @@ def _status(transaction: Transaction, queue: Queue, plan: Any, workers: int, now
     figures = _figures(queue.table, cap, pending_cap=0 if backlog else cap)  # A backlog has been counted already.
     pending, running, failed, oldest, last_done = transaction.execute(figures, {"dp_job": queue.spec.name}).one()
     if queue.spec.recurrence:
-        records = count_up_to(instants.failed(queue, RowFilter()), cap - failed)
+        records = count_up_to(instant_listing.failed(queue, RowFilter()), cap - failed)
         failed += transaction.execute(select(records)).scalar()
     oldest = None if oldest in PARKED_TIMES else oldest
     paused = bool(plan and plan.paused)
