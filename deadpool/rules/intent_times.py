@@ -129,10 +129,15 @@ def left_behind(
     own: RowSchedule, start: datetime, until: datetime, now: datetime, *, owes_start: bool = False
 ) -> list[Missed]:
     """The instants after `start` and up to `until`, which a row is moved past. `start` is one too, if it is owed."""
-    first = start if owes_start else following(own.schedule, start) if own.schedule else None
-    counted = None
-    if first and first <= until:
-        counted = pass_over(own.schedule or Once(first), first, until, 0, RESCHEDULED, now)
+    try:
+        first = start if owes_start else following(own.schedule, start) if own.schedule else None
+        counted = None
+        if first and first <= until:
+            counted = pass_over(own.schedule or Once(first), first, until, 0, RESCHEDULED, now)
+    except Exception:  # A schedule may raise only when it is asked for its instants.
+        if own.schedule is None:
+            raise
+        return left_behind(INVALID_SCHEDULE, start, until, now, owes_start=owes_start)
     stretches = [counted] if counted else []
     if not own.is_valid and start < until:
         note = "its schedule was invalid, so any instants in this time could not be counted"

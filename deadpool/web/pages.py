@@ -139,7 +139,8 @@ class Pages:
             # A list has no such button for each healthy recurring row, which would cost a query for each.
             has_been_tried = bool(row.attempt or (spec.recurrence and (is_alone or row.error)))
             has_ended_badly = row.state in (FAILED, SKIPPED, CANCELLED)
-            can_be_retried = row.missed <= 1 and (has_ended_badly or (row.state == PENDING and has_been_tried))
+            is_one_instant = row.missed == 1 or not (row.missed or row.missed_until)
+            can_be_retried = is_one_instant and (has_ended_badly or (row.state == PENDING and has_been_tried))
             may_be_early = can_be_retried and spec.recurrence and not isinstance(row, InstantRecord)
             early_instant = self._access.early_instant(spec, row) if may_be_early else None
             return ShownRow(row, row.state == RUNNING and row.id in dead, can_be_retried, early_instant)

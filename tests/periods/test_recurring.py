@@ -477,6 +477,36 @@ def test_a_time_that_a_row_leaves_behind_with_an_invalid_schedule_is_on_record_a
     with pytest.raises(LookupError, match="no failed or skipped instant"):
         sim.pool.retry("Renew", 1, scheduled_for=day(2))
     assert billed(engine) == [2, 3]
+    sim.pool.cancel("Renew", 1, scheduled_for=uncounted.scheduled_for)
+    assert [each.scheduled_for for each in sim.pool.occurrences("Renew", state="cancelled") if each.reason] == [
+        uncounted.scheduled_for
+    ]
+
+
+def test_what_a_row_with_no_instant_still_owes_after_a_reschedule_is_not_on_record_as_well(simulate, engine):
+    sim = simulate(Renew().using(misfire=CatchUp(12)), raise_errors=False)
+    add(engine, Message, note="often")
+    sim.outage(3 * DAY + HOUR)
+    sim.pool.reschedule("Renew", 1)
+    set_hours(engine, "24")
+    sim.pool.retry("Renew", 1)
+    sim.advance(HOUR)
+    assert (billed(engine), on_record(sim, "skipped")) == ([1, 2, 3], [])
+
+
+def test_a_schedule_that_raises_when_it_is_used_does_not_keep_other_rows_from_being_retried(simulate, engine):
+    class Lazy(Renew):
+        def recurrence(self, message):
+            return Daily("00:00", tz="UTC").only(lambda instant, note=message.note: int(note) > 0)
+
+    sim = simulate(Lazy(), raise_errors=False)
+    for _ in range(2):
+        add(engine, Message, note="often")
+    sim.advance(2 * DAY + HOUR)
+    with engine.begin() as connection:
+        connection.execute(update(Message).where(Message.id == 2).values(note="24"))
+    assert sim.pool.retry_failed("Lazy") == 2
+    assert sorted((each.id, each.missed) for each in sim.pool.occurrences("Lazy", state="skipped")) == [(1, 0), (2, 2)]
 
 
 def test_a_new_row_runs_the_instant_that_a_deleted_one_with_its_id_ran_early(start, engine):

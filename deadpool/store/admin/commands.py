@@ -17,7 +17,7 @@ from deadpool.store.admin.instants.row_records import RecurringRow, RowRecords
 from deadpool.store.admin.locked_rows import change, lock, pending, refuse_if_claimed
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Query, Record
-from deadpool.store.queues import first_instants, outcomes, reruns
+from deadpool.store.queues import first_instants, instant_records, outcomes, reruns
 from deadpool.store.queues.attempt_history import id_as_text
 from deadpool.store.queues.lookup import RowId, find, read_id, stored_id
 from deadpool.store.queues.queue import Queue
@@ -51,8 +51,8 @@ def retry(queue: Queue, id: RowId, instant: datetime | None) -> None:
             retries.retry(RecurringRow(transaction, queue, row), on_record, own.schedule, revives=instant is None)
             return
         values = _asked_for(queue, row, now)
-        if spec.recurrence and row.job_scheduled_for is None and row.job_state != PENDING and "job_due_at" in values:
-            moves.note_restarted(transaction, queue, [row], {row[0]: own}, now)
+        if spec.recurrence and values is not _PENDING_WITH_SAME_DUE_TIME:
+            instant_records.add(transaction, moves.records_of_restart(queue, row, own, now))
         change(transaction, queue, [row[0]], values)
 
     queue.database.write(write)
@@ -62,29 +62,15 @@ def retry_failed(queue: Queue, wanted: RowFilter) -> int:
     ended, now = queue.table.c.job_finished_at, queue.database.read(Transaction.read_clock)
     # Rows that fail again meanwhile are not taken a second time.
     failed, count = _failed(queue, wanted).where(ended.is_(None) | (ended <= now)), 0
-    with_no_instant = failed.where(queue.table.c.job_scheduled_for.is_(None))
-    if _retries_records(queue):
-        count = _change_all(queue, with_no_instant, _PENDING_WITH_SAME_DUE_TIME)
-    elif queue.spec.recurrence:
-        count = _restart_all(queue, with_no_instant, now)
+    if queue.spec.recurrence:
+        instant = queue.table.c.job_scheduled_for
+        with_no_instant, failed = failed.where(instant.is_(None)), failed.where(instant.is_not(None))
+        if queue.spec.misfire:
+            count = _change_all(queue, with_no_instant, _PENDING_WITH_SAME_DUE_TIME)
+        else:
+            count = moves.restart_all(queue, with_no_instant, now)
     count += _change_all(queue, failed, pending(now))
     return count + (retries.retry_failed(queue, wanted) if _retries_records(queue) else 0)
-
-
-def _restart_all(queue: Queue, ids: Query, now: datetime) -> int:
-    """Start recurring rows that have no instant as new, a batch at a time, like `_change_all`."""
-    table, total = queue.table, 0
-    rows = ids.with_only_columns(*table.claim_columns, table.c.job_state)
-
-    def restart(transaction: Transaction) -> int:
-        locked = transaction.execute(rows.where(table.among_ids).with_for_update(), {"dp_ids": list(schedules)}).all()
-        moves.note_restarted(transaction, queue, locked, schedules, now)
-        return change(transaction, queue, [row[0] for row in locked], pending(now)) if locked else 0
-
-    while batch := queue.database.read(lambda transaction: transaction.execute(rows.limit(BATCH)).all()):
-        schedules = row_schedules.of_rows(queue, batch)
-        total += queue.database.write(restart)
-    return total
 
 
 def count_failed(transaction: Transaction, queue: Queue, wanted: RowFilter, cap: int) -> int:
@@ -183,7 +169,9 @@ def _reschedule_unless_changed(queue: Queue, id: RowId, at: datetime | None, dec
             values |= {"job_due_at": next_instant.claim.scheduled_for} | first_instants.values_of(next_instant)
         if recurring:
             values |= {"job_attempts": 0, "job_recoveries": 0}
-            moves.note_rescheduled(recurring, own, next_instant.due_at if next_instant else at or now)
+            moves.note_rescheduled(
+                recurring, own, moves.goes_on_from(queue, next_instant) if next_instant else at or now
+            )
         # Work that has been started keeps its key, and a schedule's occurrence stays the one for its instant.
         elif _has_started(row) or queue.to_claim(row, "", now).trigger not in ("submit", "intent"):
             del values["job_scheduled_for"]

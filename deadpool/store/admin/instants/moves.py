@@ -1,9 +1,11 @@
 """Keeps a recurring row's instants accounted for when an operator cancels, moves or restarts the row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
+
+from sqlalchemy import select
 
 from deadpool.model.claim import Outcome
 from deadpool.model.column_types import EARLIEST
@@ -12,12 +14,16 @@ from deadpool.model.intent import CANCELLED, DONE, FAILED, PENDING, SKIPPED
 from deadpool.rules.intent_times import RowSchedule, left_behind
 from deadpool.schedules import Schedule, following
 from deadpool.schedules.instants import TICK, shifted
+from deadpool.store.admin import locked_rows
+from deadpool.store.admin.instants import row_schedules
 from deadpool.store.admin.instants.row_records import RecurringRow
 from deadpool.store.db.transaction import Transaction
-from deadpool.store.dialects.base import Record
+from deadpool.store.dialects.base import Query, Record, skipping_locked
 from deadpool.store.queues import instant_records, outcomes
 from deadpool.store.queues.instant_records import EARLY, MARKERS, PERFORMED
 from deadpool.store.queues.queue import Queue
+
+ROWS_AT_ONCE = 1000
 
 
 def note_cancelled(locked: RecurringRow) -> None:
@@ -74,8 +80,15 @@ def reschedules_from(locked: RecurringRow, now: datetime) -> datetime:
     return max(now - delay, min(began, now))
 
 
+def goes_on_from(queue: Queue, next_instant: Outcome) -> datetime | None:
+    """The earliest time at which a rescheduled row can have an instant. None if its schedule has ended."""
+    if next_instant.state == FAILED:
+        return _first_comes_after(queue, next_instant.claim.scheduled_for) + TICK
+    return next_instant.due_at
+
+
 def note_rescheduled(locked: RecurringRow, schedule: RowSchedule, to: datetime | None) -> None:
-    """Put on record the instants that were due, and that a row leaves behind in moving to another."""
+    """Put on record the instants that were due, and that a row leaves behind in going on from another time."""
     transaction, queue, position, row = locked.transaction, locked.queue, locked.position, locked.row
     now, own = transaction.read_clock(), position.scheduled_for
     locked.records.end_retries()
@@ -96,16 +109,35 @@ def note_rescheduled(locked: RecurringRow, schedule: RowSchedule, to: datetime |
     instant_records.add(transaction, [instant_records.of_stretch(queue, claim, each) for each in stretches])
 
 
-def note_restarted(
-    transaction: Transaction, queue: Queue, rows: Sequence[Record], schedules: Mapping[Any, RowSchedule], now: datetime
-) -> None:
-    """These rows ended with no instant, and now start as new. Put on record the instants that they would have had."""
-    records = []
-    for row in rows:
-        until = min(row.job_finished_at or now, now) if row.job_state == CANCELLED else now
-        stretches = left_behind(schedules[row[0]], _first_comes_after(queue, row.job_due_at), until, now)
-        records += [instant_records.of_stretch(queue, queue.to_claim(row, "", now), each) for each in stretches]
-    instant_records.add(transaction, records)
+def records_of_restart(queue: Queue, row: Record, schedule: RowSchedule, now: datetime) -> list[dict[str, Any]]:
+    """For a row with no instant that now starts as new: the instants that it would have had since it fell due."""
+    if row.job_scheduled_for is not None or row.job_state not in (FAILED, CANCELLED):
+        return []
+    until = min(row.job_finished_at or now, now) if row.job_state == CANCELLED else now
+    stretches = left_behind(schedule, _first_comes_after(queue, row.job_due_at), until, now)
+    return [instant_records.of_stretch(queue, queue.to_claim(row, "", now), each) for each in stretches]
+
+
+def restart_all(queue: Queue, failed: Query, now: datetime) -> int:
+    """Start these failed rows, which have no instant, as new. Those that are locked or have changed are passed over."""
+    rows = failed.with_only_columns(*queue.table.claim_columns, queue.table.c.job_state)
+    found = queue.database.read(lambda transaction: transaction.execute(rows).all())
+    return sum(_restart(queue, found[at : at + ROWS_AT_ONCE], now) for at in range(0, len(found), ROWS_AT_ONCE))
+
+
+def _restart(queue: Queue, rows: Sequence[Record], now: datetime) -> int:
+    table, schedules = queue.table, row_schedules.of_rows(queue, rows)
+    records = {(row[0], row.job_version): records_of_restart(queue, row, schedules[row[0]], now) for row in rows}
+    locking = skipping_locked(select(table.id, table.c.job_version).where(table.among_ids), table.id)
+
+    def write(transaction: Transaction) -> int:
+        locked = map(tuple, transaction.execute(locking, {"dp_ids": list(schedules)}))
+        if not (unchanged := [each for each in locked if each in records]):
+            return 0
+        instant_records.add(transaction, [record for each in unchanged for record in records[each]])
+        return locked_rows.change(transaction, queue, [id for id, _ in unchanged], locked_rows.pending(now))
+
+    return queue.database.write(write)
 
 
 def _settle_if_ended(locked: RecurringRow) -> None:

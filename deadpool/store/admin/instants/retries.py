@@ -72,7 +72,10 @@ def retry_failed(queue: Queue, wanted: RowFilter) -> int:
 
 
 def dismiss(records: RowRecords, instant: datetime, schedule: Schedule | None, *, has_row: bool) -> None:
-    record, instants = _record_of_only(records, instant, schedule), records.transaction.tables.instants
+    record, instants = records.covering(instant), records.transaction.tables.instants
+    # A stretch that could not be counted is listed by a time that is no instant, and is dismissed whole.
+    if not (record and not record.missed and record.scheduled_for == instant):
+        record = _record_of_only(records, instant, schedule)
     if has_row and record.is_retried:
         name = records.queue.spec.name
         raise Refused(f"{name} {records.id} is to run {instant} again; to stop that, cancel the row")
