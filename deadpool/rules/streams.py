@@ -23,3 +23,10 @@ class Head(NamedTuple):
 
 def behind_another(candidates: Iterable[Claim], heads: Mapping[Any, Head]) -> list[Claim]:
     return [each for each in candidates if each.stream in heads and heads[each.stream] != Head(each.id, True)]
+
+
+def due_in_its_turn(scheduled_for: datetime | None, due_at: datetime, now: datetime) -> datetime:
+    """The due time that a row gets back when it is unparked."""
+    if due_at == PARKED_AT and scheduled_for and scheduled_for < now:
+        return scheduled_for
+    return now if due_at in PARKED_TIMES else due_at

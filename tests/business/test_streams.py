@@ -9,7 +9,7 @@ import pytest
 from sqlalchemy import Engine, Integer, delete, event, func, insert, select, update
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from deadpool import Deadline, Deadpool, Every, Intent, IntentJob, PolicyError, Retry, Snooze, Streams
+from deadpool import AtMost, Deadline, Deadpool, Every, Intent, IntentJob, PolicyError, Retry, Snooze, Streams
 from deadpool.grouping import grouped
 from tests.business.shop import Deliver, Delivery, Unreliable, add_rows, deliver_to
 from tests.support.app import Effect, effects, states
@@ -146,6 +146,27 @@ def test_a_head_that_the_application_has_locked_is_neither_waited_for_nor_passed
         assert job.seen == [1, 4]
     sim.advance(HOUR)
     assert job.seen == [1, 4, 2, 3]
+
+
+def test_a_pause_holds_the_row_whose_turn_has_come(simulate, shop):
+    due_times = []
+    sim = simulate(job := Deliver(lambda row, run: (due_times.append(row.job_due_at), run.sleep(60))))
+    deliver_to(shop, 1, 1, 1)
+    sim.advance(MINUTE / 2)
+    sim.pool.pause(job)
+    sim.advance(HOUR)
+    assert job.seen == [1]
+    sim.pool.resume(job)
+    sim.advance(HOUR)
+    assert (job.seen, due_times) == ([1, 2, 3], [START] * 3)
+
+
+def test_a_busy_stream_does_not_pass_rows_that_were_due_before_its_next(simulate, shop):
+    sim = simulate(job := Deliver(lambda row, run: run.sleep(60)).using(concurrency=AtMost(1)))
+    times = [(1, 5), (1, 3), (1, 1), (2, 2), (3, 4)]
+    add_rows(shop, Delivery, *({"endpoint": each, "job_due_at": START - ago * MINUTE} for each, ago in times))
+    sim.advance(HOUR)
+    assert job.seen == [1, 5, 2, 4, 3]
 
 
 def test_a_batch_has_one_row_of_each_stream(simulate, shop):

@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, Update, bindparam, exists, select
 from deadpool.model.intent import PENDING
 from deadpool.rules.allocation import ClaimRequest
 from deadpool.rules.limits import Demand
+from deadpool.rules.streams import PARKED_TIMES, due_in_its_turn
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Query, Record
 from deadpool.store.queues.table import in_state
@@ -41,6 +42,25 @@ def read(
         query = _built(_of_null if value is None else _of_one, queue, request)
         found[demand] = queue.table.lock_first(transaction, query, shares[demand], common | {"dp_split": value})
     return _each_row_once(found) if queue.tenant_column is not None and len(found) > 1 else found
+
+
+def can_take_parked_heads(queue: "Queue", request: ClaimRequest) -> bool:
+    """Whether `with_parked_heads` knows all that decides which rows are candidates, and in what order."""
+    return request.eligible is None and not request.order and queue.tenant_column is None
+
+
+def with_parked_heads(
+    due: Sequence[Record], heads: Sequence[Record], request: ClaimRequest, share: int, now: datetime
+) -> list[Record]:
+    """The candidates that there would have been, had these streams' heads been unparked first."""
+    parked = (row for row in heads if row.job_due_at in PARKED_TIMES and not row.dp_is_paused)
+    rows = [*due, *(row for row in parked if request.may_claim_recovered or not row.job_recoveries)]
+    return sorted(rows, key=lambda row: (due_in_its_turn(row.job_scheduled_for, row.job_due_at, now), row[0]))[:share]
+
+
+def is_paused(queue: "Queue", job: ColumnElement[str]) -> ColumnElement[bool]:
+    jobs = queue.database.tables.jobs
+    return exists().where(jobs.c.name == job, jobs.c.paused).correlate_except(jobs)
 
 
 def _each_row_once(found: Mapping[Demand, Sequence[Record]]) -> dict[Demand, Sequence[Record]]:
@@ -97,8 +117,7 @@ def _due_rows(
     pending = [in_state(c, PENDING)]
     if queue.tenant_column is not None and not order and (on_index := dialect.pending_on_tenant_index(c.job_state)):
         pending, order = on_index, [table.split_by]
-    jobs = queue.database.tables.jobs
-    paused = exists().where(jobs.c.name == queue.job_of(split_value), jobs.c.paused).correlate_except(jobs)
+    paused = is_paused(queue, queue.job_of(split_value))
     conditions = [*pending, *table.in_stage, c.job_due_at <= bindparam("dp_now"), ~paused]
     if table.split_by is not None and split_value is None:
         conditions.append(table.split_by.is_(None))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from deadpool.model.claim import Claim
 from deadpool.rules import allocation
 from deadpool.rules.allocation import ClaimRequest, ClaimResult, DemandResult
+from deadpool.rules.streams import due_in_its_turn
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Record
 from deadpool.store.queues import candidates, instant_records, limits
@@ -40,17 +41,27 @@ def _in_steps(transaction: Transaction, queue: "Queue", request: ClaimRequest, e
     locked = limits.lock(transaction, request.demands)
     allowance = limits.count(transaction, queue, request.demands)
     now = allowance.now
-    heads = queue.streams.unpark_under_lock(transaction, ended_streams, now) if queue.streams else {}
-
     shares = queue.share(request, allowance)
+    heads, known_heads = queue.streams.lock_heads(transaction, ended_streams) if queue.streams else ([], {})
+    if queue.streams and not candidates.can_take_parked_heads(queue, request):
+        queue.streams.make_due(transaction, heads, now)
+        heads = []
+
     rows = candidates.read(transaction, queue, request, shares, now)
+    if heads:  # Claiming a parked row unparks it too, which saves a write.
+        rows = {
+            each: candidates.with_parked_heads(due, heads, request, shares[each], now) for each, due in rows.items()
+        }
     offered = {demand: _as_claims(queue, request, found, now) for demand, found in rows.items()}
-    waiting = set(queue.must_wait(transaction, list(itertools.chain(*offered.values())), heads))
+    waiting = set(queue.must_wait(transaction, list(itertools.chain(*offered.values())), known_heads))
     if waiting:
         offered = {demand: [each for each in claims if each not in waiting] for demand, claims in offered.items()}
     attempts = queue.choose(request, allowance, offered)
     claims = list(itertools.chain.from_iterable(attempts))
     _mark_running(transaction, queue, request, claims, now)
+    if queue.streams:
+        claimed = {each.id for each in claims}
+        queue.streams.make_due(transaction, [row for row in heads if row[0] not in claimed], now)
     if claims and queue.spec.recurrence:
         instant_records.describe(transaction, queue, claims)
 
@@ -73,6 +84,8 @@ def _as_claims(queue: "Queue", request: ClaimRequest, rows: Sequence[Record], no
     for each in claims:  # As the UPDATE will leave them.
         each.version += 1
         each.attempt += 1
+        if queue.streams and each.due_at:
+            each.due_at = due_in_its_turn(each.scheduled_for, each.due_at, now)
     return claims
 
 

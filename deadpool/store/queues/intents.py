@@ -56,7 +56,7 @@ from deadpool.store.queues import first_instants, limits, outcomes, reruns, rete
 from deadpool.store.queues.loading import Loader
 from deadpool.store.queues.queue import Queue
 from deadpool.store.queues.session import RunSession
-from deadpool.store.queues.streams import StreamRows
+from deadpool.store.queues.streams import StreamRows, unparked_due_time
 from deadpool.store.queues.stretches import Conditions, Stretch
 from deadpool.store.queues.table import QueueTable, in_state
 from deadpool.store.schema.tables import Tables
@@ -166,6 +166,9 @@ class IntentQueue(Queue):
         if self.streams:
             claim.stream = row.dp_stream
         return claim
+
+    def claim_parameters(self, now: datetime) -> dict[str, Any]:
+        return {"dp_now": now} if self.streams else {}
 
     def must_wait(self, transaction: Transaction, candidates: list[Claim], known_heads: dict[Any, Any]) -> list[Claim]:
         return self.streams.park_those_behind(transaction, candidates, known_heads) if self.streams else []
@@ -284,5 +287,11 @@ def _table(mapper: Mapper[Any], dialect: Dialect, tables: Tables, stage: Stage |
         in_stage = list(map(operator.eq, dialect.exactly(column), dialect.exactly(literal(stage.value, column.type))))
     table = cast(Table, mapper.local_table)
     return QueueTable(
-        dialect, table, id_column(mapper), split_by=split_by, in_stage=in_stage, extra_claim_columns=extra
+        dialect,
+        table,
+        id_column(mapper),
+        split_by=split_by,
+        in_stage=in_stage,
+        extra_claim_columns=extra,
+        extra_claim_values={"job_due_at": unparked_due_time(table.c)} if stream_columns(mapper) else None,
     )

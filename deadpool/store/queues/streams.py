@@ -9,7 +9,7 @@ import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import (
     Column,
@@ -22,6 +22,7 @@ from sqlalchemy import (
     func,
     literal,
     literal_column,
+    null,
     select,
     union_all,
 )
@@ -34,6 +35,7 @@ from deadpool.rules.streams import PARKED_AFTER_MOVE_AT, PARKED_AT, PARKED_TIMES
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Query, Record, skipping_locked
 from deadpool.store.queues import limits
+from deadpool.store.queues.candidates import is_paused
 from deadpool.store.queues.table import earliest, in_state, is_claimed
 
 if TYPE_CHECKING:
@@ -43,6 +45,20 @@ STREAMS_IN_A_STATEMENT = 32
 STREAMS_AT_ONCE = 1000
 SMALL_PAGE, LARGE_PAGE = 200, 5000
 _ONE = literal_column("1", Integer)
+
+
+class LockedHeads(NamedTuple):
+    rows: list[Record]
+    ids: dict[Any, Any]
+    """By the stream that was asked for, which the database may take to equal another, as "a" may equal "A"."""
+
+
+def unparked_due_time(c: Any) -> ColumnElement[Any]:
+    """`rules.streams.due_in_its_turn` for an UPDATE, with the time in the parameter `dp_now`."""
+    now = bindparam("dp_now", type_=c.job_due_at.type)
+    was_due_at_instant = (c.job_due_at == PARKED_AT) & (c.job_scheduled_for < now)
+    is_parked = c.job_due_at.between(*PARKED_TIMES)
+    return case((was_due_at_instant, c.job_scheduled_for), (is_parked, now), else_=Clamped(c.job_due_at))
 
 
 class StreamRows:
@@ -86,7 +102,8 @@ class StreamRows:
             parking, ids = table.update_keeping_version.where(table.among_ids), {"dp_ids": [each.id for each in behind]}
             transaction.execute(parking.where(c.job_scheduled_for.is_(None)).values(job_scheduled_for=own_time), ids)
             parked_at, after_move_at = (literal(at, c.job_due_at.type) for at in (PARKED_AT, PARKED_AFTER_MOVE_AT))
-            due_at = case((c.job_scheduled_for == Clamped(c.job_due_at), parked_at), else_=after_move_at)
+            is_at_its_instant = (c.job_scheduled_for == Clamped(c.job_due_at)) | (c.job_due_at == parked_at)
+            due_at = case((is_at_its_instant, parked_at), else_=after_move_at)
             transaction.execute(parking.values(job_due_at=due_at), ids)
         return behind
 
@@ -116,19 +133,29 @@ class StreamRows:
 
     def unpark(self, streams: Collection[Any]) -> None:
         """Make the first row of each of these streams due again, unless the stream is held."""
-        if set(streams) - {None}:
-            self._queue.database.write(lambda each: self.unpark_under_lock(each, streams, self._lock(each)))
 
-    def unpark_under_lock(self, transaction: Transaction, streams: Collection[Any], now: datetime) -> dict[Any, Any]:
-        """Returns, for each stream that may move on, the id of the row whose turn it is."""
+        def write(transaction: Transaction) -> None:
+            now = self._lock(transaction)
+            self.make_due(transaction, self.lock_heads(transaction, streams).rows, now)
+
+        if set(streams) - {None}:
+            self._queue.database.write(write)
+
+    def lock_heads(self, transaction: Transaction, streams: Collection[Any]) -> LockedHeads:
+        """Lock the pending rows whose turn it is, unless another has them locked. The caller has the job's lock."""
         if len(streams) == 1 and None not in streams:  # A busy stream waits for each statement, so it gets only one.
             (stream,) = streams
-            found = transaction.execute(self._locking_head, {"dp_stream_0": stream}).all()
-            self._make_locked_rows_due(transaction, found, now)
-            return {stream: found[0][0]} if found and found[0].job_state == PENDING else {}
-        if ids := {stream: head.id for stream, head in self.heads(transaction, streams).items() if head.is_pending}:
-            self._make_due(transaction, list(ids.values()), now)
-        return ids
+            found = transaction.execute(self._locking_first_pending, {"dp_stream_0": stream}).all()
+            if not found or found[0].dp_failed_id is None:
+                rows = [row for row in found if row.job_state == PENDING]
+                return LockedHeads(rows, {stream: row[0] for row in rows})
+        ids = {stream: head.id for stream, head in self.heads(transaction, streams).items() if head.is_pending}
+        return LockedHeads(self._lock_pending(transaction, list(ids.values())), ids)
+
+    def make_due(self, transaction: Transaction, locked: Sequence[Record], now: datetime) -> None:
+        """Unpark those of these rows that are parked."""
+        if parked := [row[0] for row in locked if row.job_due_at in PARKED_TIMES]:
+            transaction.execute(self._unparking, {"dp_ids": parked, "dp_now": now})
 
     def sweep(self, after: Any) -> Any:
         """Note the streams of one page that are waiting for nothing. Returns where the next page starts, or None."""
@@ -158,15 +185,11 @@ class StreamRows:
             return transaction.execute(in_no_stream.where(*is_parked).limit(LARGE_PAGE)).scalars().all()
 
         if ids := database.read_unless_locked(read):
-            database.write(lambda transaction: self._make_due(transaction, ids, transaction.clock.now()))
+            database.write(lambda each: self.make_due(each, self._lock_pending(each, ids), each.clock.now()))
 
-    def _make_due(self, transaction: Transaction, ids: Sequence[Any], now: datetime) -> None:
-        """Unpark those of these rows that are parked, and not locked."""
-        self._make_locked_rows_due(transaction, transaction.execute(self._locking_by_ids, {"dp_ids": ids}).all(), now)
-
-    def _make_locked_rows_due(self, transaction: Transaction, found: Sequence[Record], now: datetime) -> None:
-        if parked := [id for id, state, due_at in found if state == PENDING and due_at in PARKED_TIMES]:
-            transaction.execute(self._unparking, {"dp_ids": parked, "dp_now": now})
+    def _lock_pending(self, transaction: Transaction, ids: Sequence[Any]) -> list[Record]:
+        found = transaction.execute(self._locking_by_ids, {"dp_ids": ids}) if ids else ()
+        return [row for row in found if row.job_state == PENDING]
 
     def _may_be_held_by_failure(self, transaction: Transaction, streams: set[Any]) -> set[Any]:
         assert self._queue.spec.streams is not None
@@ -222,27 +245,33 @@ class StreamRows:
 
     @functools.cached_property
     def _locking_by_ids(self) -> Query:
-        table = self._table
-        return skipping_locked(select(table.id, table.c.job_state, table.due_at).where(table.among_ids), table.id)
+        return skipping_locked(self._heads.where(self._table.among_ids), self._table.id)
 
     @functools.cached_property
-    def _locking_head(self) -> Query:
-        """Locks the stream's head, unless that is claimed. The subqueries lock nothing, and so pass over nothing."""
+    def _heads(self) -> Query:
+        """The state is no condition, since the planner might then look among all the pending rows."""
+        paused = is_paused(self._queue, literal(self._queue.spec.name)).label("dp_is_paused")
+        return select(*self._table.claim_columns, self._table.c.job_state, paused)
+
+    @functools.cached_property
+    def _locking_first_pending(self) -> Query:
+        """Locks the stream's first pending row, unless one is claimed, and names any failed row that may be ahead.
+
+        The subqueries lock nothing, and so pass over nothing.
+        """
         table, streams = self._table, self._queue.spec.streams
         assert streams is not None
-        first = (self._first_pending_of(1) if streams.skip_failed else self._first_pending_or_failed).subquery()
-        stream, claimed = bindparam("dp_stream_0", type_=self.column.type), self._claimed_rows.subquery()
-        is_running = exists().where(*table.dialect.equal_in_index_order(claimed.c[0], stream))
-        head = select(table.id, table.c.job_state, table.due_at).where(table.id == select(first.c[0]).scalar_subquery())
-        return skipping_locked(head.where(~is_running), table.id)
+        first, failed = (self._first(select(table.id), each, 0).correlate(None) for each in (PENDING, FAILED))
+        same = table.dialect.equal_in_index_order(self.column, bindparam("dp_stream_0", type_=self.column.type))
+        is_running = exists().where(is_claimed(table.c), *table.in_stage, *same).correlate(None)
+        failed_id = (null() if streams.skip_failed else failed.scalar_subquery()).label("dp_failed_id")
+        head = self._heads.add_columns(failed_id).where(table.id == first.scalar_subquery(), ~is_running)
+        return skipping_locked(head, table.id)
 
     @functools.cached_property
     def _unparking(self) -> Update:
-        table, c = self._table, self._table.c
-        now = bindparam("dp_now", type_=c.job_due_at.type)
-        was_due_at_instant = (c.job_due_at == PARKED_AT) & (c.job_scheduled_for < now)
-        due_at = case((was_due_at_instant, c.job_scheduled_for), else_=now)
-        return table.update_keeping_version.where(table.among_ids).values(job_due_at=due_at)
+        table = self._table
+        return table.update_keeping_version.where(table.among_ids).values(job_due_at=unparked_due_time(table.c))
 
     @functools.cached_property
     def _first_of_next_stream(self) -> Query:

@@ -89,8 +89,7 @@ class QueueTable:
             job_finished_at=None,
             job_due_at=Clamped(c.job_due_at),  # Clamped in the table too, or the ORM could not load the row.
             job_scheduled_for=Clamped(func.coalesce(c.job_scheduled_for, c.job_due_at)),
-            **(extra_claim_values or {}),
-        )
+        ).values(**extra_claim_values or {})
         self.mark_running_if_unchanged = self.mark_running.where(self.unchanged)
         self.statements: dict[object, Any] = {}
         """Further statements for this table, kept by the modules that build them."""
