@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import socket
 import threading
 import time
 from asyncio import AbstractEventLoop
@@ -48,6 +49,8 @@ class WorkerThreads:
         self.worker = worker = Worker(store, queues, options, Events, make_runners, self._bulkhead_threads)
         self._dispatcher = thread("dispatcher", self._dispatch, worker.inbox.wakeup, math.inf)
         self._listener = thread("listener", self._listen, threading.Event(), math.inf)
+        self._stop_sender, self._stop_receiver = socket.socketpair()
+        """The listener waits on a socket, and so only another socket can wake it."""
         self._until_the_stop = [self._listener, thread("pruner", worker.pruner.step, worker.pruner.wakeup, math.inf)]
         if any(queue.spec.deadline for queue in queues):
             self._until_the_stop.append(thread("deadlines", worker.deadlines.step, worker.deadlines.wakeup, math.inf))
@@ -78,6 +81,7 @@ class WorkerThreads:
         worker.dispatcher.claimer.stop()
         for thread in (self._dispatcher, *self._until_the_stop):
             thread.stop()
+        self._stop_sender.send(b".")
         worker.runners.release_waiting()
         self._dispatcher.join(began + self._store.patience)
         self._end_claims(began + CLAIM_GRACE)
@@ -104,7 +108,7 @@ class WorkerThreads:
     def _listen(self) -> float:
         """Pass on other processes' wake-ups. The poll finds what they miss, so a failure is only a warning."""
         try:
-            with closing(self._store.wakeups.listen()) as batches:
+            with closing(self._store.wakeups.listen(self._stop_receiver)) as batches:
                 for count, topics in enumerate(batches):
                     if self._listener.stopped.is_set():
                         break
@@ -114,6 +118,8 @@ class WorkerThreads:
                         self.worker.wake_up(topic)
                     self._listener.note_progress()
         except Exception as error:
+            if self._listener.stopped.is_set():
+                return math.inf
             self.worker.events.trouble("the listener", error)
             self.worker.troubles.warn(Activity("listening for wake-ups"), f"fails: {headline(error)}")
             return self._options.pause_after_error
@@ -144,4 +150,6 @@ class WorkerThreads:
         self._bulkhead_threads.shutdown()
         for thread in (*self._until_the_end, *self._until_the_stop):
             thread.join(until)
+        self._stop_sender.close()
+        self._stop_receiver.close()
         self._bulkhead_threads.wait_until_idle(until - time.monotonic())

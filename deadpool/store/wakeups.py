@@ -7,6 +7,7 @@ import weakref
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from socket import socket
 from typing import Any, Protocol
 
 from sqlalchemy import Connection, event
@@ -55,10 +56,10 @@ class Wakeups:
     def unsubscribe(self, subscriber: Subscriber) -> None:
         _SUBSCRIBERS.discard(weakref.ref(subscriber))
 
-    def listen(self) -> Generator[list[int], None, None]:
-        """Yield the topics of other processes' wake-ups several times a second, or end if the database has none."""
+    def listen(self, stop: socket) -> Generator[list[int], None, None]:
+        """Yield the topics of other processes' wake-ups, as `Dialect.listen` does, or end if the database has none."""
         database = self._database
-        return database.dialect.listen(self._listening_connection, database.application.driver, database.watched)
+        return database.dialect.listen(self._listening_connection, database.application.driver, database.watched, stop)
 
     def subscribers(self) -> list[Subscriber]:
         """The workers in this process, whatever their database."""

@@ -10,6 +10,7 @@ import operator
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from socket import socket
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from sqlalchemy import (
@@ -383,8 +384,8 @@ class Dialect:
     def notify(self, connection: Connection, topic: int) -> None:
         """Tell other processes' workers, on a connection that is between transactions."""
 
-    def listen(self, connect: Connect, driver: str, watch: Watch) -> Generator[list[int], None, None]:
-        """Begin to listen, and then yield, several times a second, the topics that have come in."""
+    def listen(self, connect: Connect, driver: str, watch: Watch, stop: socket) -> Generator[list[int], None, None]:
+        """Listen, and yield the topics that have come in: several times a second, and at once if `stop` is readable."""
         yield from ()
 
 

@@ -1,7 +1,6 @@
 """What differs between the drivers of one database. Every use of a driver's private names is here."""
 
 import os
-import selectors
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -121,14 +120,11 @@ def can_listen(driver: str) -> bool:
     return driver in ("psycopg", "psycopg2")
 
 
-def notifications(driver: str, native: Any, seconds: float) -> Iterator[str]:
-    """The payloads of the notifications that arrive within about this long."""
+def notifications(driver: str, native: Any) -> Iterator[str]:
+    """The payloads of the notifications that have arrived. It does not wait."""
     if driver == "psycopg":
-        yield from (each.payload for each in native.notifies(timeout=seconds))
+        yield from (each.payload for each in native.notifies(timeout=0))
     else:
-        with selectors.DefaultSelector() as selector:
-            selector.register(native, selectors.EVENT_READ)
-            selector.select(seconds)
         native.poll()
         while native.notifies:
             yield native.notifies.pop(0).payload

@@ -1,7 +1,9 @@
 """PostgreSQL: its transactions, error codes, row-level security, and LISTEN and NOTIFY."""
 
+import selectors
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from socket import socket
 from typing import Any
 
 from sqlalchemy import URL, Connection, Table, text
@@ -149,21 +151,21 @@ class Postgresql(PostgresqlStatements):
         raw = connection.connection.dbapi_connection
         drivers.execute_and_commit(connection.dialect.driver, raw, f"NOTIFY deadpool, '{topic}'")
 
-    def listen(self, connect: Connect, driver: str, watch: Watch) -> Generator[list[int], None, None]:
+    def listen(self, connect: Connect, driver: str, watch: Watch, stop: socket) -> Generator[list[int], None, None]:
         if not drivers.can_listen(driver):
             return
-        with connect() as connection:
+        with connect() as connection, selectors.DefaultSelector() as selector:
             native: Any = connection.connection.driver_connection
             with watch(self.cutter(driver, native)):
                 # Behind a pooler, LISTEN would be left on a server connection that others go on to use.
                 if connection.exec_driver_sql("SELECT pg_backend_pid()").scalar() != drivers.backend_id(driver, native):
                     return
                 connection.exec_driver_sql("LISTEN deadpool")
+            for each in (native.fileno(), stop):
+                selector.register(each, selectors.EVENT_READ)
             while True:
-                yield []
-                for payload in drivers.notifications(driver, native, 0.25):
-                    if payload.isdecimal():
-                        yield [int(payload)]
+                yield [int(payload) for payload in drivers.notifications(driver, native) if payload.isdecimal()]
+                selector.select(0.25)
 
 
 def _quoted(connection: Connection, table: Table) -> str:

@@ -114,10 +114,7 @@ class Loader:
         """Whether an UPDATE can return whole objects, and those that must wait will be neither large nor stale."""
         if self._last_claim_size > self._latest.size:
             return False
-        mapper, table = self._mapper, self._table.table
-        columns = [each.columns[0] for each in mapper.column_attrs if not each.deferred]
-        is_one_table = mapper.polymorphic_on is None and all(getattr(each, "table", None) is table for each in columns)
-        return is_one_table and (is_batch or not self._is_narrow) and not self.loads_eagerly()
+        return _is_one_table(self._mapper) and (is_batch or not self._is_narrow) and not self.loads_eagerly()
 
     def load_with_claim(self, mark: Update, values: dict[str, Any], to_claim: Callable[[Any], Claim]) -> list[Claim]:
         """Run an UPDATE that claims rows, and keep the objects that it returns as a prefetch."""
@@ -256,8 +253,17 @@ def _is_rows_fault(error: Exception) -> bool:
 
 @functools.lru_cache
 def _objects_of(mark: Update, mapper: Mapper[Any]) -> Executable:
-    columns = [each.columns[0] for each in mapper.column_attrs if not each.deferred]
-    return select(mapper).from_statement(mark.returning(*columns))
+    return select(mapper).from_statement(mark.returning(*_loaded_columns(mapper)))
+
+
+@functools.lru_cache
+def _is_one_table(mapper: Mapper[Any]) -> bool:
+    tables = {getattr(each, "table", None) for each in _loaded_columns(mapper)}
+    return mapper.polymorphic_on is None and tables == {mapper.local_table}
+
+
+def _loaded_columns(mapper: Mapper[Any]) -> list[ColumnElement[Any]]:
+    return [each.columns[0] for each in mapper.column_attrs if not each.deferred]
 
 
 def _is_narrow(mapper: Mapper[Any], dialect: Dialect) -> list[ColumnElement[bool]]:

@@ -145,10 +145,11 @@ class StreamRows:
         """Lock the pending rows whose turn it is, unless another has them locked. The caller has the job's lock."""
         if len(streams) == 1 and None not in streams:  # A busy stream waits for each statement, so it gets only one.
             (stream,) = streams
-            found = transaction.execute(self._locking_first_pending, {"dp_stream_0": stream}).all()
-            if not found or found[0].dp_failed_id is None:
-                rows = [row for row in found if row.job_state == PENDING]
-                return LockedHeads(rows, {stream: row[0] for row in rows})
+            first = transaction.execute(self._locking_first_pending, {"dp_stream_0": stream}).first()
+            if first is None or first.job_state != PENDING:
+                return LockedHeads([], {})
+            if first.dp_failed_id is None:
+                return LockedHeads([first], {stream: first[0]})
         ids = {stream: head.id for stream, head in self.heads(transaction, streams).items() if head.is_pending}
         return LockedHeads(self._lock_pending(transaction, list(ids.values())), ids)
 
