@@ -77,6 +77,6 @@ def main():
     for kind in KINDS:
         for name, backlog in BACKLOGS.items():
             print(f"{kind}, status() with a deadline, {name}: {trial(kind, status, *backlog):.0f} ms", flush=True)
-    for rows in (10_000, 100_000):
-        seconds, memory = trial("postgres", outage, rows)
-        print(f"a week's outage of {rows:,} daily rows: {seconds:.0f} s, peak memory {memory:.0f} MB", flush=True)
+        for rows in (10_000, 100_000):
+            seconds, memory = trial(kind, outage, rows)
+            print(f"{kind}, a week's outage of {rows:,} daily rows: {seconds:.0f} s, peak {memory:.0f} MB", flush=True)

@@ -21,7 +21,7 @@ class Phase(enum.Enum):
     RENDER, MAIL = "render", "mail"
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Reference:
     number: int
 
@@ -74,6 +74,12 @@ def test_a_stream_may_be_of_any_type(simulate, engine, type_, first, second):
     create(engine, job := job_on(key_type=type_, __stream__="key"), (1, first), (2, first), (3, second))
     simulate(job).advance(MINUTE)
     assert (sorted(job.seen), job.seen[-1]) == ([1, 2, 3], 2)
+
+
+def test_streams_move_on_though_their_ids_cannot_be_compared(simulate, engine):
+    create(engine, job := job_on(ReferenceType, __stream__="key"), *((Reference(n), n % 2) for n in range(1, 7)))
+    simulate(job).advance(MINUTE)
+    assert [each.number for each in sorted(job.seen, key=lambda each: each.number % 2)] == [2, 4, 6, 1, 3, 5]
 
 
 unusual_ids = pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy import ColumnElement, Update, bindparam, exists, select
 
+from deadpool.model.column_types import is_plain
 from deadpool.model.intent import PENDING
 from deadpool.rules.allocation import ClaimRequest
 from deadpool.rules.limits import Demand
@@ -44,18 +45,22 @@ def read(
     return _each_row_once(found) if queue.tenant_column is not None and len(found) > 1 else found
 
 
-def can_take_parked_heads(queue: "Queue", request: ClaimRequest) -> bool:
-    """Whether `with_parked_heads` knows all that decides which rows are candidates, and in what order."""
-    return request.eligible is None and not request.order and queue.tenant_column is None
+def is_parked_candidate(queue: "Queue", request: ClaimRequest, head: Record) -> bool:
+    """Whether a stream's head is known to lack only its due time. If SQL must decide, it has to be unparked first."""
+    if request.eligible is not None or request.order or queue.tenant_column is not None:
+        return False
+    is_parked = head.job_due_at in PARKED_TIMES and head.job_scheduled_for is not None
+    return is_parked and not head.dp_is_paused and not head.job_recoveries
 
 
-def with_parked_heads(
-    due: Sequence[Record], heads: Sequence[Record], request: ClaimRequest, share: int, now: datetime
-) -> list[Record]:
-    """The candidates that there would have been, had these streams' heads been unparked first."""
-    parked = (row for row in heads if row.job_due_at in PARKED_TIMES and not row.dp_is_paused)
-    rows = [*due, *(row for row in parked if request.may_claim_recovered or not row.job_recoveries)]
-    return sorted(rows, key=lambda row: (due_in_its_turn(row.job_scheduled_for, row.job_due_at, now), row[0]))[:share]
+def with_parked(queue: "Queue", due: Sequence[Record], parked: Sequence[Record], now: datetime) -> list[Record]:
+    """The candidates in the order that they would have had if these had been unparked first."""
+    ids_have_order = is_plain(queue.table.id.type)
+
+    def position(row: Record) -> tuple[datetime, Any]:
+        return due_in_its_turn(row.job_scheduled_for, row.job_due_at, now), row[0] if ids_have_order else 0
+
+    return sorted([*due, *parked], key=position)
 
 
 def is_paused(queue: "Queue", job: ColumnElement[str]) -> ColumnElement[bool]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from deadpool.grouping import grouped
 from deadpool.model.claim import Claim
 from deadpool.rules import allocation
 from deadpool.rules.allocation import ClaimRequest, ClaimResult, DemandResult
@@ -17,6 +18,7 @@ from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Record
 from deadpool.store.queues import candidates, instant_records, limits
 from deadpool.store.queues.grouped_updates import update_groups
+from deadpool.store.queues.streams import LockedHeads
 from deadpool.store.queues.table import guard_parameters
 
 if TYPE_CHECKING:
@@ -42,16 +44,11 @@ def _in_steps(transaction: Transaction, queue: "Queue", request: ClaimRequest, e
     allowance = limits.count(transaction, queue, request.demands)
     now = allowance.now
     shares = queue.share(request, allowance)
-    heads, known_heads = queue.streams.lock_heads(transaction, ended_streams) if queue.streams else ([], {})
-    if queue.streams and not candidates.can_take_parked_heads(queue, request):
-        queue.streams.make_due(transaction, heads, now)
-        heads = []
+    parked, known_heads = _move_streams_on(transaction, queue, request, ended_streams, now)
 
     rows = candidates.read(transaction, queue, request, shares, now)
-    if heads:  # Claiming a parked row unparks it too, which saves a write.
-        rows = {
-            each: candidates.with_parked_heads(due, heads, request, shares[each], now) for each, due in rows.items()
-        }
+    if parked:
+        rows = {each: candidates.with_parked(queue, due, parked, now)[: shares[each]] for each, due in rows.items()}
     offered = {demand: _as_claims(queue, request, found, now) for demand, found in rows.items()}
     waiting = set(queue.must_wait(transaction, list(itertools.chain(*offered.values())), known_heads))
     if waiting:
@@ -61,7 +58,7 @@ def _in_steps(transaction: Transaction, queue: "Queue", request: ClaimRequest, e
     _mark_running(transaction, queue, request, claims, now)
     if queue.streams:
         claimed = {each.id for each in claims}
-        queue.streams.make_due(transaction, [row for row in heads if row[0] not in claimed], now)
+        queue.streams.make_due(transaction, [row for row in parked if row[0] not in claimed], now)
     if claims and queue.spec.recurrence:
         instant_records.describe(transaction, queue, claims)
 
@@ -70,6 +67,18 @@ def _in_steps(transaction: Transaction, queue: "Queue", request: ClaimRequest, e
     skipped = queue.skip_unclaimed(transaction, request, allowance, claims)
     unscheduled = [row.job_due_at for found in rows.values() for row in found if _is_unscheduled(queue, row)]
     return ClaimResult(attempts, results, skipped, min(unscheduled, default=None), len(waiting) if queue.streams else 0)
+
+
+def _move_streams_on(
+    transaction: Transaction, queue: "Queue", request: ClaimRequest, ended_streams: list[Any], now: datetime
+) -> LockedHeads:
+    """Unpark these streams' heads, except those that are returned, which the claim's own UPDATE can unpark."""
+    if not queue.streams:
+        return LockedHeads([], {})
+    heads = queue.streams.lock_heads(transaction, ended_streams)
+    can_stay_parked = grouped(heads.rows, lambda row: candidates.is_parked_candidate(queue, request, row))
+    queue.streams.make_due(transaction, can_stay_parked.get(False, []), now)
+    return heads._replace(rows=can_stay_parked.get(True, []))
 
 
 def _is_unscheduled(queue: "Queue", row: Record) -> bool:
