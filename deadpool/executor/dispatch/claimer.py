@@ -69,6 +69,7 @@ class Claimer:
         """Each belongs to its job's claim, while one is under way."""
         sharing = (job for job in jobs.values() if job.spec.shared_key)
         self._by_shared_key = grouped(sharing, lambda job: job.spec.shared_key)
+        self._runners = {job.runner for job in jobs.values()}
         self._turn_numbers = itertools.count(1)
         self.held_back = False
         """Whether a job with due rows is waiting for something that will pass, such as an outage."""
@@ -90,6 +91,8 @@ class Claimer:
     def _portions(self) -> tuple[Portions, Portions]:
         """The portions of the runners' ordinary places, and of their reserves."""
         due = [job for job in self._jobs.values() if job.may_have_due_rows and not job.is_claiming]
+        for runner in self._runners:
+            runner.room_is_wanted = any(job.runner is runner for job in due)
         self.held_back = False
         due = sorted(filter(self._may_make_events, due), key=_by_turn)
         ordinary: Portions = {}

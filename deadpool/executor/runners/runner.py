@@ -92,6 +92,8 @@ class Runner(ABC):
         self._spare = Places(1)
         """For a commit, which the attempts in all other places may be waiting for."""
         self.has_unscheduled_jobs = self._has_priorities = False
+        self.room_is_wanted = False
+        """Whether some job may have due rows. The dispatcher sets it before it looks at how much room there is."""
         self._store, self._lease = store, options.lease
         self._tracker, self._inbox, self._tracer = tracker, inbox, tracer
         self.running: set[Attempt] = set()
@@ -271,7 +273,7 @@ class Runner(ABC):
             self._vacate(attempt)
         if attempt.was_abandoned:
             self._tracker.abandoned.discard(attempt)
-        if attempt.was_abandoned or len(line.waiting) in (0, line.low_water):
+        if attempt.was_abandoned or (self.room_is_wanted and len(line.waiting) in (0, line.low_water)):
             self._inbox.send(ROOM_FREED)
 
     def _conclude(self, attempt: Attempt, result: Result, *, others_wait: bool) -> None:

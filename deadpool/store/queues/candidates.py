@@ -45,22 +45,37 @@ def read(
     return _each_row_once(found) if queue.tenant_column is not None and len(found) > 1 else found
 
 
-def is_parked_candidate(queue: "Queue", request: ClaimRequest, head: Record) -> bool:
-    """Whether a stream's head is known to lack only its due time. If SQL must decide, it has to be unparked first."""
-    if request.eligible is not None or request.order or queue.tenant_column is not None:
-        return False
-    is_parked = head.job_due_at in PARKED_TIMES and head.job_scheduled_for is not None
-    return is_parked and not head.dp_is_paused and not head.job_recoveries
+def read_with_heads(
+    transaction: Transaction,
+    queue: "Queue",
+    request: ClaimRequest,
+    shares: Mapping[Demand, int],
+    heads: Sequence[Record],
+    now: datetime,
+) -> tuple[dict[Demand, Sequence[Record]], Sequence[Record]]:
+    """`read`, as if these heads of streams were due. Also returns those that are still parked.
 
-
-def with_parked(queue: "Queue", due: Sequence[Record], parked: Sequence[Record], now: datetime) -> list[Record]:
-    """The candidates in the order that they would have had if these had been unparked first."""
+    They are left parked where possible, since the UPDATE that claims a row can unpark it too.
+    """
+    if not (heads and all(_lacks_only_due_time(queue, request, row) for row in heads)):
+        if queue.streams:
+            queue.streams.make_due(transaction, heads, now)
+        return read(transaction, queue, request, shares, now), ()
+    due = read(transaction, queue, request, shares, now) if (heads[0].dp_first_due_at or now) <= now else {}
     ids_have_order = is_plain(queue.table.id.type)
 
     def position(row: Record) -> tuple[datetime, Any]:
         return due_in_its_turn(row.job_scheduled_for, row.job_due_at, now), row[0] if ids_have_order else 0
 
-    return sorted([*due, *parked], key=position)
+    return {each: sorted([*due.get(each, ()), *heads], key=position)[:share] for each, share in shares.items()}, heads
+
+
+def _lacks_only_due_time(queue: "Queue", request: ClaimRequest, head: Record) -> bool:
+    """Whether this is a parked row that is known to meet every other condition of `_due_rows`, in the usual order."""
+    if request.eligible is not None or request.order or queue.tenant_column is not None:
+        return False
+    is_parked = head.job_due_at in PARKED_TIMES and head.job_scheduled_for is not None
+    return is_parked and not head.dp_is_paused and not head.job_recoveries
 
 
 def is_paused(queue: "Queue", job: ColumnElement[str]) -> ColumnElement[bool]:
@@ -117,7 +132,7 @@ def _due_rows(
     may_claim_recovered: bool,
     split_value: ColumnElement[Any] | None,
 ) -> Query:
-    """The rows that may be claimed, in the order in which they should be. A new condition on claims goes here."""
+    """The rows that may be claimed, in order. A new condition on claims goes here, and in `_lacks_only_due_time`."""
     table, dialect, c = queue.table, queue.table.dialect, queue.table.c
     pending = [in_state(c, PENDING)]
     if queue.tenant_column is not None and not order and (on_index := dialect.pending_on_tenant_index(c.job_state)):

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from deadpool.grouping import grouped
 from deadpool.model.claim import Claim
 from deadpool.rules import allocation
 from deadpool.rules.allocation import ClaimRequest, ClaimResult, DemandResult
@@ -44,13 +43,11 @@ def _in_steps(transaction: Transaction, queue: "Queue", request: ClaimRequest, e
     allowance = limits.count(transaction, queue, request.demands)
     now = allowance.now
     shares = queue.share(request, allowance)
-    parked, known_heads = _move_streams_on(transaction, queue, request, ended_streams, now)
+    heads = queue.streams.lock_heads(transaction, ended_streams) if queue.streams else LockedHeads([], {})
 
-    rows = candidates.read(transaction, queue, request, shares, now)
-    if parked:
-        rows = {each: candidates.with_parked(queue, due, parked, now)[: shares[each]] for each, due in rows.items()}
+    rows, parked = candidates.read_with_heads(transaction, queue, request, shares, heads.rows, now)
     offered = {demand: _as_claims(queue, request, found, now) for demand, found in rows.items()}
-    waiting = set(queue.must_wait(transaction, list(itertools.chain(*offered.values())), known_heads))
+    waiting = set(queue.must_wait(transaction, list(itertools.chain(*offered.values())), heads.ids))
     if waiting:
         offered = {demand: [each for each in claims if each not in waiting] for demand, claims in offered.items()}
     attempts = queue.choose(request, allowance, offered)
@@ -67,18 +64,6 @@ def _in_steps(transaction: Transaction, queue: "Queue", request: ClaimRequest, e
     skipped = queue.skip_unclaimed(transaction, request, allowance, claims)
     unscheduled = [row.job_due_at for found in rows.values() for row in found if _is_unscheduled(queue, row)]
     return ClaimResult(attempts, results, skipped, min(unscheduled, default=None), len(waiting) if queue.streams else 0)
-
-
-def _move_streams_on(
-    transaction: Transaction, queue: "Queue", request: ClaimRequest, ended_streams: list[Any], now: datetime
-) -> LockedHeads:
-    """Unpark these streams' heads, except those that are returned, which the claim's own UPDATE can unpark."""
-    if not queue.streams:
-        return LockedHeads([], {})
-    heads = queue.streams.lock_heads(transaction, ended_streams)
-    can_stay_parked = grouped(heads.rows, lambda row: candidates.is_parked_candidate(queue, request, row))
-    queue.streams.make_due(transaction, can_stay_parked.get(False, []), now)
-    return heads._replace(rows=can_stay_parked.get(True, []))
 
 
 def _is_unscheduled(queue: "Queue", row: Record) -> bool:

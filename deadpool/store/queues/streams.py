@@ -250,9 +250,15 @@ class StreamRows:
 
     @functools.cached_property
     def _heads(self) -> Query:
-        """The state is no condition, since the planner might then look among all the pending rows."""
+        """With what a claim must know of the job, which spares it a statement.
+
+        The state is no condition, since the planner might then look among all the pending rows.
+        """
+        table, c = self._table, self._table.c
         paused = is_paused(self._queue, literal(self._queue.spec.name)).label("dp_is_paused")
-        return select(*self._table.claim_columns, self._table.c.job_state, paused)
+        first_due_at = earliest(c.job_due_at, in_state(c, PENDING), *table.in_stage).correlate(None)
+        heads = select(*table.claim_columns, c.job_state, paused, first_due_at.label("dp_first_due_at"))
+        return heads.where(*table.in_stage)
 
     @functools.cached_property
     def _locking_first_pending(self) -> Query:
