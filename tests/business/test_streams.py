@@ -169,6 +169,17 @@ def test_a_busy_stream_does_not_pass_rows_that_were_due_before_its_next(simulate
     assert job.seen == [1, 5, 2, 4, 3]
 
 
+@pytest.mark.parametrize("kind", ["sqlite"], indirect=True)
+def test_a_due_time_that_cannot_be_read_does_not_hold_up_other_streams(make_pool, shop):
+    def add_bad_row(delivery, run):
+        with shop.begin() as connection:
+            connection.exec_driver_sql("INSERT INTO deliveries (endpoint, job_due_at) VALUES (2, '31/12/2040')")
+
+    deliver_to(shop, 1, 1, 1, 1)
+    with make_pool(job := Deliver(add_bad_row), poll=HOUR):
+        until(lambda: job.seen == [1, 2, 3, 4])
+
+
 def test_a_batch_has_one_row_of_each_stream(simulate, shop):
     class Batches(IntentJob[Delivery]):
         def perform_batch(self, batch, run):

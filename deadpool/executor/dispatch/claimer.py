@@ -79,7 +79,10 @@ class Claimer:
 
     def step(self) -> bool:
         """Claim for each job that has due rows and a turn. Returns whether any did."""
-        ordinary, of_reserve = self._portions()
+        due = [job for job in self._jobs.values() if job.may_have_due_rows and not job.is_claiming]
+        for runner in self._runners:
+            runner.room_is_wanted = any(job.runner is runner for job in due)
+        ordinary, of_reserve = self._portions(due)
         calls = [*self._calls(of_reserve, only_scheduled=True), *self._calls(ordinary, only_scheduled=False)]
         self._bulkheads.run(calls)
         return bool(calls)
@@ -88,11 +91,8 @@ class Claimer:
         """From any thread: begin no further claim, not even for a job whose own code is about to return."""
         self._is_stopped = True
 
-    def _portions(self) -> tuple[Portions, Portions]:
+    def _portions(self, due: list[JobState]) -> tuple[Portions, Portions]:
         """The portions of the runners' ordinary places, and of their reserves."""
-        due = [job for job in self._jobs.values() if job.may_have_due_rows and not job.is_claiming]
-        for runner in self._runners:
-            runner.room_is_wanted = any(job.runner is runner for job in due)
         self.held_back = False
         due = sorted(filter(self._may_make_events, due), key=_by_turn)
         ordinary: Portions = {}

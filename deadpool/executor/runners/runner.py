@@ -93,7 +93,7 @@ class Runner(ABC):
         """For a commit, which the attempts in all other places may be waiting for."""
         self.has_unscheduled_jobs = self._has_priorities = False
         self.room_is_wanted = False
-        """Whether some job may have due rows. The dispatcher sets it before it looks at how much room there is."""
+        """Whether a job is waiting to claim. The dispatcher sets it before it looks at how much room there is."""
         self._store, self._lease = store, options.lease
         self._tracker, self._inbox, self._tracer = tracker, inbox, tracer
         self.running: set[Attempt] = set()

@@ -53,15 +53,15 @@ def read_with_heads(
     heads: Sequence[Record],
     now: datetime,
 ) -> tuple[dict[Demand, Sequence[Record]], Sequence[Record]]:
-    """`read`, as if these heads of streams were due. Also returns those that are still parked.
+    """`read`, with these heads of streams among the due rows. Also returns the heads that it has left parked.
 
-    They are left parked where possible, since the UPDATE that claims a row can unpark it too.
+    The UPDATE that claims a row can unpark it too. So they are unparked here only if SQL must judge one of them.
     """
     if not (heads and all(_lacks_only_due_time(queue, request, row) for row in heads)):
         if queue.streams:
             queue.streams.make_due(transaction, heads, now)
         return read(transaction, queue, request, shares, now), ()
-    due = read(transaction, queue, request, shares, now) if (heads[0].dp_first_due_at or now) <= now else {}
+    due = read(transaction, queue, request, shares, now) if heads[0].dp_any_row_is_due else {}
     ids_have_order = is_plain(queue.table.id.type)
 
     def position(row: Record) -> tuple[datetime, Any]:

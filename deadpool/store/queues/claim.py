@@ -43,7 +43,7 @@ def _in_steps(transaction: Transaction, queue: "Queue", request: ClaimRequest, e
     allowance = limits.count(transaction, queue, request.demands)
     now = allowance.now
     shares = queue.share(request, allowance)
-    heads = queue.streams.lock_heads(transaction, ended_streams) if queue.streams else LockedHeads([], {})
+    heads = queue.streams.lock_heads(transaction, ended_streams, now) if queue.streams else LockedHeads([], {})
 
     rows, parked = candidates.read_with_heads(transaction, queue, request, shares, heads.rows, now)
     offered = {demand: _as_claims(queue, request, found, now) for demand, found in rows.items()}

@@ -136,22 +136,22 @@ class StreamRows:
 
         def write(transaction: Transaction) -> None:
             now = self._lock(transaction)
-            self.make_due(transaction, self.lock_heads(transaction, streams).rows, now)
+            self.make_due(transaction, self.lock_heads(transaction, streams, now).rows, now)
 
         if set(streams) - {None}:
             self._queue.database.write(write)
 
-    def lock_heads(self, transaction: Transaction, streams: Collection[Any]) -> LockedHeads:
+    def lock_heads(self, transaction: Transaction, streams: Collection[Any], now: datetime) -> LockedHeads:
         """Lock the pending rows whose turn it is, unless another has them locked. The caller has the job's lock."""
         if len(streams) == 1 and None not in streams:  # A busy stream waits for each statement, so it gets only one.
             (stream,) = streams
-            first = transaction.execute(self._locking_first_pending, {"dp_stream_0": stream}).first()
+            first = transaction.execute(self._locking_first_pending, {"dp_stream_0": stream, "dp_now": now}).first()
             if first is None or first.job_state != PENDING:
                 return LockedHeads([], {})
             if first.dp_failed_id is None:
                 return LockedHeads([first], {stream: first[0]})
         ids = {stream: head.id for stream, head in self.heads(transaction, streams).items() if head.is_pending}
-        return LockedHeads(self._lock_pending(transaction, list(ids.values())), ids)
+        return LockedHeads(self._lock_pending(transaction, list(ids.values()), now), ids)
 
     def make_due(self, transaction: Transaction, locked: Sequence[Record], now: datetime) -> None:
         """Unpark those of these rows that are parked."""
@@ -186,10 +186,11 @@ class StreamRows:
             return transaction.execute(in_no_stream.where(*is_parked).limit(LARGE_PAGE)).scalars().all()
 
         if ids := database.read_unless_locked(read):
-            database.write(lambda each: self.make_due(each, self._lock_pending(each, ids), each.clock.now()))
+            now = database.clock.now()
+            database.write(lambda each: self.make_due(each, self._lock_pending(each, ids, now), now))
 
-    def _lock_pending(self, transaction: Transaction, ids: Sequence[Any]) -> list[Record]:
-        found = transaction.execute(self._locking_by_ids, {"dp_ids": ids}) if ids else ()
+    def _lock_pending(self, transaction: Transaction, ids: Sequence[Any], now: datetime) -> list[Record]:
+        found = transaction.execute(self._locking_by_ids, {"dp_ids": ids, "dp_now": now}) if ids else ()
         return [row for row in found if row.job_state == PENDING]
 
     def _may_be_held_by_failure(self, transaction: Transaction, streams: set[Any]) -> set[Any]:
@@ -256,9 +257,9 @@ class StreamRows:
         """
         table, c = self._table, self._table.c
         paused = is_paused(self._queue, literal(self._queue.spec.name)).label("dp_is_paused")
-        first_due_at = earliest(c.job_due_at, in_state(c, PENDING), *table.in_stage).correlate(None)
-        heads = select(*table.claim_columns, c.job_state, paused, first_due_at.label("dp_first_due_at"))
-        return heads.where(*table.in_stage)
+        is_due = in_state(c, PENDING), *table.in_stage, c.job_due_at <= bindparam("dp_now")
+        any_due = earliest(c.job_due_at, *is_due).correlate(None).is_not(None).label("dp_any_row_is_due")
+        return select(*table.claim_columns, c.job_state, paused, any_due).where(*table.in_stage)
 
     @functools.cached_property
     def _locking_first_pending(self) -> Query:
