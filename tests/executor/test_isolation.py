@@ -24,7 +24,8 @@ def is_gone(pid):
 
 
 def test_a_child_is_reused_commits_its_session_and_ends_with_the_pool(make_pool, engine, processes):
-    pool = make_pool(Isolated())
+    # A child's commit frees its slot before the worker hears of it, so a second thread could start a second child.
+    pool = make_pool(Isolated(), threads=1)
     ids = [pool.submit(Isolated, payload) for payload in ("a", "raise", "b")]
     pool.drain()
     (child,) = {each["pid"] for each in processes.journal("start")}
