@@ -14,7 +14,6 @@ from deadpool.model.column_types import EARLIEST
 from deadpool.model.intent import PENDING
 from deadpool.rules.failures import failed
 from deadpool.store.db.transaction import Transaction
-from deadpool.store.dialects.base import skipping_locked
 from deadpool.store.queues import instant_records, outcomes
 from deadpool.store.queues.grouped_updates import Group, update_groups
 from deadpool.store.queues.session import RunSession
@@ -35,8 +34,7 @@ def schedule_new_rows(queue: "Queue", since: datetime, decide: Decide) -> list[O
 
     def write_unchanged(transaction: Transaction) -> list[Outcome]:
         # A row that the application is editing is scheduled later, by what the edit leaves.
-        locking = skipping_locked(select(table.id, table.c.job_version).where(table.among_ids), table.id)
-        versions = dict(transaction.execute(locking, {"dp_ids": [claim.id for claim in claims]}).all())
+        versions = table.lock_versions(transaction, [claim.id for claim in claims])
         unchanged = [each for each in decided if versions.get(each.claim.id) == each.claim.version]
         for in_one_state in grouped(unchanged, attrgetter("state")).values():
             groups: list[Group] = [

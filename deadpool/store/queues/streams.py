@@ -48,9 +48,11 @@ _ONE = literal_column("1", Integer)
 
 
 class LockedHeads(NamedTuple):
+    """The pending rows that are next in some streams. `rows` has those that this transaction could lock."""
+
     rows: list[Record]
     ids: dict[Any, Any]
-    """By the stream that was asked for, which the database may take to equal another, as "a" may equal "A"."""
+    """Each head's id, by the stream that was asked for. The row's own stream may differ from that in letter case."""
 
 
 def unparked_due_time(c: Any) -> ColumnElement[Any]:
@@ -251,7 +253,7 @@ class StreamRows:
 
     @functools.cached_property
     def _heads(self) -> Query:
-        """With what a claim must know of the job, which spares it a statement.
+        """The query for heads as candidates. It also says whether the job is paused, and whether any row is due.
 
         The state is no condition, since the planner might then look among all the pending rows.
         """

@@ -27,7 +27,7 @@ from deadpool.model.column_types import Clamped, Rare
 from deadpool.model.intent import CANCELLED, RUNNING
 from deadpool.store.db.transaction import Transaction, shared_id
 from deadpool.store.dialects import Dialect
-from deadpool.store.dialects.base import Query, Record
+from deadpool.store.dialects.base import Query, Record, skipping_locked
 
 BY_DUE_TIME_AND_ID = itemgetter(5, 0)
 """For rows of `claim_columns`. By position, which is far quicker than by name."""
@@ -99,6 +99,11 @@ class QueueTable:
     ) -> Sequence[Record]:
         """Lock up to `most` rows of a query whose first column is the id, passing over those that are locked."""
         return self.dialect.lock_rows(transaction.connection, query, self.id, most, parameters or {})
+
+    def lock_versions(self, transaction: Transaction, ids: Sequence[Any]) -> dict[Any, int]:
+        """Lock these rows, passing over those that are locked, and return each one's `job_version` by its id."""
+        locking = skipping_locked(select(self.id, self.c.job_version).where(self.among_ids), self.id)
+        return dict(transaction.execute(locking, {"dp_ids": ids}).all())
 
     def refuse_shared_ids(self, transaction: Transaction, ids: Sequence[object]) -> None:
         """Raise if one of these ids belongs to several rows, since the ORM could then load or delete the wrong one."""

@@ -5,8 +5,6 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import select
-
 from deadpool.model.claim import Outcome
 from deadpool.model.column_types import EARLIEST
 from deadpool.model.errors import Refused
@@ -18,7 +16,7 @@ from deadpool.store.admin import locked_rows
 from deadpool.store.admin.instants import row_schedules
 from deadpool.store.admin.instants.row_records import RecurringRow
 from deadpool.store.db.transaction import Transaction
-from deadpool.store.dialects.base import Query, Record, skipping_locked
+from deadpool.store.dialects.base import Query, Record
 from deadpool.store.queues import instant_records, outcomes
 from deadpool.store.queues.instant_records import EARLY, MARKERS, PERFORMED
 from deadpool.store.queues.queue import Queue
@@ -128,10 +126,9 @@ def restart_all(queue: Queue, failed: Query, now: datetime) -> int:
 def _restart(queue: Queue, rows: Sequence[Record], now: datetime) -> int:
     table, schedules = queue.table, row_schedules.of_rows(queue, rows)
     records = {(row[0], row.job_version): records_of_restart(queue, row, schedules[row[0]], now) for row in rows}
-    locking = skipping_locked(select(table.id, table.c.job_version).where(table.among_ids), table.id)
 
     def write(transaction: Transaction) -> int:
-        locked = map(tuple, transaction.execute(locking, {"dp_ids": list(schedules)}))
+        locked = table.lock_versions(transaction, list(schedules)).items()
         if not (unchanged := [each for each in locked if each in records]):
             return 0
         instant_records.add(transaction, [record for each in unchanged for record in records[each]])

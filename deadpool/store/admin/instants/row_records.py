@@ -46,7 +46,7 @@ class RowRecords:
         return self.transaction.execute(last.where(*self._conditions(), c.state != EARLY)).scalar()
 
     def latest_failure(self) -> datetime | None:
-        """Of those that are not being retried."""
+        """The row's newest failed instant that is not being retried."""
         c = self.transaction.tables.instants.c
         latest = select(func.max(c.scheduled_for)).where(*self._conditions(), c.state == FAILED, ~c.is_retried)
         return self.transaction.execute(latest).scalar()
@@ -69,7 +69,7 @@ class RowRecords:
 
 
 class RecurringRow:
-    """A row as it was read, with what its records said at that moment."""
+    """A recurring row that an operator's command has locked, with its records and its place in its schedule."""
 
     def __init__(self, transaction: Transaction, queue: Queue, row: Record) -> None:
         self.transaction, self.queue, self.row = transaction, queue, row

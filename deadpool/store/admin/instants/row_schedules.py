@@ -21,7 +21,7 @@ def of_row(queue: Queue, id: RowId) -> RowSchedule:
 
 
 def of_rows(queue: Queue, rows: Sequence[Record]) -> dict[Any, RowSchedule]:
-    """By id, and without the instants that each row has already had."""
+    """Each row's schedule by its id, without the instants that the row has already had."""
     now = queue.database.clock.now()
     claims = [replace(queue.to_claim(row, "", now), scheduled_for=EARLIEST) for row in rows]  # To load past markers.
     schedules = {claim.id: INVALID_SCHEDULE for claim in claims}
