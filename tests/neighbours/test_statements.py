@@ -1,10 +1,16 @@
 """A job times out inside a slow or a blocked statement."""
 
+import asyncio
+import sqlite3
+import threading
+from contextlib import suppress
+
 import pytest
-from sqlalchemy import insert, make_url, text
+from sqlalchemy import insert, make_url, select, text
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.pool import NullPool
 
+from deadpool import Job
 from tests.faults import servers
 from tests.neighbours.statements import LOCK_THE_ACCOUNT, AsyncReport, Report
 from tests.support.app import Effect, Task, add, states
@@ -87,3 +93,83 @@ def test_blocked_attempts_leave_no_connections_behind(make_pool, engine, kind, t
             tick.keeps_running()
             until(lambda: states(engine, Task) == {"failed": 60})
             assert connections() <= 2 + (2 * 5 + 5 * 2 + 8), "the test's own, and the manual's bound"
+
+
+@pytest.mark.parametrize("kind", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("runs_on", ["thread", "task"])
+def test_a_sqlite_connection_is_not_cut_while_it_closes(make_pool, make_engine, url, caplog, runs_on):
+    """sqlite3 would use memory that has been freed, and could crash the process."""
+    calls_while_closing, closed = [], threading.Event()
+
+    class SlowToClose(sqlite3.Connection):
+        is_the_jobs = is_closing = False
+
+        def execute(self, statement, *parameters):
+            self.is_the_jobs |= statement == "-- the job's"
+            return super().execute(statement, *parameters)
+
+        def interrupt(self):
+            calls_while_closing.extend(["interrupt"] * self.is_closing)
+            super().interrupt()
+
+        def close(self):
+            if self.is_the_jobs and not closed.is_set():
+                self.is_closing = True
+                until(lambda: "was abandoned" in caplog.text)
+                until(lambda: all(each.name != "deadpool-revoke" for each in threading.enumerate()))
+                closed.set()
+            super().close()
+
+    class Closes(Job):
+        timeout = seconds(1)
+
+        def perform(self, run):
+            run.session.connection().connection.driver_connection.execute("-- the job's")
+            run.session.connection().invalidate()
+
+    class AsyncCloses(Closes):
+        async def perform(self, run):
+            connection = await run.async_session.connection()
+            await (await connection.get_raw_connection()).driver_connection.execute("-- the job's")
+            await connection.exec_driver_sql(ENDLESS["sqlite"])  # Cancelling this closes the connection.
+
+    job = Closes() if runs_on == "thread" else AsyncCloses()
+    options = {"connect_args": {"factory": SlowToClose}}
+    async_engine = create_async_engine(async_url(url), poolclass=NullPool, **options)
+    with make_pool(job, database=make_engine(url, **options), async_engine=async_engine) as pool:
+        pool.submit(job)
+        until(closed.is_set)
+    assert calls_while_closing == []
+
+
+@pytest.mark.parametrize("runs_on", ["thread", "task"])
+def test_code_that_hangs_with_a_result_half_read_loses_its_locks(make_pool, url, engine, runs_on):
+    may_return, rows = threading.Event(), text("SELECT 1 UNION ALL SELECT 2 UNION ALL SELECT 3 UNION ALL SELECT 4")
+
+    class Hangs(Job):
+        timeout, concurrency = seconds(1), None
+
+        def perform(self, run):
+            run.session.execute(LOCK_THE_ACCOUNT)
+            half_read = run.session.execute(rows)
+            half_read.fetchone()
+            may_return.wait()
+
+    class AsyncHangs(Hangs):
+        async def perform(self, run):
+            await run.async_session.execute(LOCK_THE_ACCOUNT)
+            half_read = await run.async_session.stream(rows)
+            await half_read.fetchone()
+            while not may_return.is_set():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.to_thread(may_return.wait)
+
+    job = Hangs() if runs_on == "thread" else AsyncHangs()
+    with make_pool(job, async_engine=create_async_engine(async_url(url), poolclass=NullPool)) as pool:
+        try:
+            id = pool.submit(job)
+            until(lambda: pool.get(job, id).state == "failed")
+            with engine.begin() as connection:
+                assert connection.scalar(select(Effect.what).with_for_update()) == "free"
+        finally:
+            may_return.set()

@@ -91,6 +91,8 @@ class Dialect:
     """A query for which data a connection leads to."""
     has_one_writer = False
     """Whether a write locks the whole database."""
+    may_cut_while_closing = True
+    """Whether one thread may cut a connection that another is closing."""
     has_slow_lookups = False
     """Whether reading a column that an index lacks costs several times as much as reading the index, in any order."""
 
@@ -137,6 +139,9 @@ class Dialect:
     def cutter(self, driver: str, native: Any) -> Cut:
         """Make the function that cuts this connection."""
         return drivers.socket_closer(driver, native)
+
+    async def end_cancelled_statement(self, native: Any) -> None:
+        """End what an async driver's connection is still running, if closing it would wait for that."""
 
     def identify_backend(self, driver: str, raw: Any, native: Any) -> Backend | None:
         """Ask a new connection which backend it has, if there is a server."""

@@ -1,5 +1,6 @@
 """SQLite: its one write lock, sqlite3's ways of controlling transactions, and WAL."""
 
+import asyncio
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ from deadpool.store.dialects.base import Cut, Dialect, DueTimeRepair, Query, Und
 from deadpool.store.dialects.sqlite_due_times import TextDueTimes
 
 _LEGACY = -1  # sqlite3.LEGACY_TRANSACTION_CONTROL, from Python 3.12.
+_INTERRUPT_AFTER = 0.05
 _DEFERRED_BEGIN = re.compile(r"\s*BEGIN(\s+DEFERRED)?(\s+TRANSACTION)?\s*;?\s*", re.IGNORECASE)
 
 
@@ -24,6 +26,7 @@ class Sqlite(Dialect):
     default_driver = "pysqlite"
     location_query = "SELECT name, file FROM pragma_database_list WHERE name <> 'temp'"
     has_one_writer = True
+    may_cut_while_closing = False  # sqlite3 would use memory that it has freed.
 
     def connect_arguments(self, url: URL) -> tuple[URL, dict[str, Any], list[Callable[[Any, Any], None]]]:
         return url, {"timeout": 60} if url.get_driver_name() == self.default_driver else {}, []
@@ -56,11 +59,25 @@ class Sqlite(Dialect):
     def cutter(self, driver: str, native: Any) -> Cut:
         native = drivers.sqlite3_connection(native)
 
-        def interrupt() -> None:
-            native.interrupt()
-            native.rollback()
+        def roll_back_and_interrupt() -> None:
+            # The rollback waits for a running statement, but after an interrupt it fails if a result is half read.
+            interrupt = threading.Timer(_INTERRUPT_AFTER, native.interrupt)
+            interrupt.start()
+            try:
+                native.rollback()
+            finally:
+                interrupt.cancel()
+                interrupt.join()
+                native.interrupt()
 
-        return interrupt
+        return roll_back_and_interrupt
+
+    async def end_cancelled_statement(self, native: Any) -> None:
+        # It may run on in aiosqlite's thread, and cannot be cut once closing has begun. Closing ends the transaction
+        # if this rollback fails.
+        rollback = asyncio.gather(native.rollback(), return_exceptions=True)
+        while not (await asyncio.wait([rollback], timeout=_INTERRUPT_AFTER))[0]:
+            await native.interrupt()
 
     def cut_if_hung(self, cut: Cut) -> None:
         """Does nothing: with no network to hang, a slow statement is working or is waiting for the write lock."""

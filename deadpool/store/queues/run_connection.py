@@ -1,5 +1,6 @@
 """The connection of a job's session, and the probe that shows whether such a connection can commit."""
 
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -8,6 +9,7 @@ from sqlalchemy import AssertionPool, Connection, Engine, QueuePool, RootTransac
 from deadpool.store.db import errors
 from deadpool.store.db.database import Database, trial_write
 from deadpool.store.db.engines import HookFailed, backend_of, connecting
+from deadpool.store.db.greenlets import await_only, in_greenlet
 from deadpool.store.db.joined import JoinedDatabase
 from deadpool.store.dialects.base import Backend
 
@@ -29,11 +31,13 @@ class RunConnection(Connection):
         self.backend: Backend | None = None
         self._detached: Any = None
         self._is_being_invalidated = False
+        self._dialect, self._may_cut, self._cut_lock = database.dialect, True, threading.Lock()
         with connecting(engine):
             raw = (engine.pool if self._pooled else engine.pool.recreate()).connect()
         try:
             super().__init__(engine, raw)
-            self.cut, self._watch = database.cutter(self), database.watched
+            self._native = raw.driver_connection  # The pool's record forgets it on `detach`.
+            self._cut, self._watch = database.cutter(self), database.watched
             with connecting(engine), self._watch(self.cut):
                 if self.in_transaction():  # Begun by a listener. The session would join it, and never commit.
                     super().commit()
@@ -54,6 +58,12 @@ class RunConnection(Connection):
             self.exec_driver_sql(self.backend.after_begin)
         return transaction
 
+    def cut(self) -> None:
+        """From another thread: end the transaction, and wake the thread that waits on this connection."""
+        with self._cut_lock:
+            if self._may_cut:
+                self._cut()
+
     def leave_pool(self) -> None:
         """Let the pool open a connection in place of this one, which may not come back for a long time."""
         if self._pooled and not (self.invalidated or self._is_being_invalidated or self._detached):
@@ -61,10 +71,15 @@ class RunConnection(Connection):
             self.detach()
 
     def invalidate(self, exception: BaseException | None = None) -> None:
-        self._is_being_invalidated = (
-            True  # An async driver may take a while, and meanwhile the pool's record is in use.
-        )
-        super().invalidate(exception)
+        # An async driver may take a while, and meanwhile the pool's record is in use.
+        self._is_being_invalidated = True
+        try:
+            if self.dialect.is_async and in_greenlet() and not (self.invalidated or self.closed):
+                await_only(self._dialect.end_cancelled_statement(self._native))
+        finally:
+            with self._cut_lock:
+                self._may_cut = self._dialect.may_cut_while_closing
+            super().invalidate(exception)
 
     def commit(self) -> None:
         _refuse_commit()
