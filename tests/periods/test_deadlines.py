@@ -107,6 +107,17 @@ def test_the_rows_that_are_examined_are_those_due_soonest(make_pool, engine):
     assert (status.pending, status.overdue) == (100_000, 3)
 
 
+@pytest.mark.parametrize("done_between", [0, 4, 20])
+def test_late_rows_are_counted_however_far_apart_they_lie(make_pool, engine, done_between):
+    now = datetime.now(UTC)
+    for due_at, instant in [(now - DAY, None), (now + DAY, now - DAY), (now + 2 * DAY, None), (now, now)]:
+        add(engine, Task, job_due_at=due_at, job_scheduled_for=instant)
+        for _ in range(done_between):
+            add(engine, Task, job_state="done", job_due_at=now - DAY)
+    [status] = make_pool(Each(print).using(deadline=Deadline(HOUR))).status()
+    assert (status.pending, status.overdue) == (4, 2)
+
+
 def test_where_a_long_backlog_needs_an_index_it_is_named(make_pool, engine, kind, caplog):
     def advice():
         caplog.clear()

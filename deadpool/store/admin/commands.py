@@ -50,10 +50,12 @@ def retry(queue: Queue, id: RowId, instant: datetime | None) -> None:
         if on_record:
             retries.retry(RecurringRow(transaction, queue, row), on_record, own.schedule, revives=instant is None)
             return
-        values = _asked_for(queue, row, now)
-        if spec.recurrence and values is not _PENDING_WITH_SAME_DUE_TIME:
+        if _retries_records(queue) and row.job_state == FAILED and row.job_scheduled_for is None:
+            change(transaction, queue, [row[0]], _PENDING_WITH_SAME_DUE_TIME)
+            return
+        if spec.recurrence:
             instant_records.add(transaction, moves.records_of_restart(queue, row, own, now))
-        change(transaction, queue, [row[0]], values)
+        change(transaction, queue, [row[0]], _asked_for(queue, row, now))
 
     queue.database.write(write)
 
@@ -218,8 +220,6 @@ def _has_started(row: Record) -> bool:
 
 def _asked_for(queue: Queue, row: Record, now: datetime) -> dict[str, Any]:
     """The values that make a row due on request. A due time that differs from its instant spares it from expiring."""
-    if _retries_records(queue) and row.job_state == FAILED and row.job_scheduled_for is None:
-        return _PENDING_WITH_SAME_DUE_TIME
     instant = row.job_scheduled_for or row.job_due_at
     due_at = min(now, row.job_due_at) if row.job_state == PENDING else now
     if not (queue.spec.expires_after or queue.spec.recurrence) or (

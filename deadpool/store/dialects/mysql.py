@@ -22,6 +22,7 @@ from sqlalchemy import (
     func,
     insert,
     select,
+    type_coerce,
 )
 from sqlalchemy.dialects import mysql
 from sqlalchemy.exc import DBAPIError, OperationalError
@@ -33,7 +34,7 @@ from deadpool.store.dialects.base import MOST, Backend, Dialect, Home, Query, Re
 from deadpool.store.dialects.drivers import mysql_errno
 
 MOST_PAGES = 16
-IDS_FOR_EACH_ROW = 3
+IDS_FOR_EACH_ROW = 7
 """A range of ids is read only if it is at most this many times as long as the number of rows that are wanted."""
 _SERVER = "concat(@@hostname, ':', @@port)"
 STATEMENT_LOGGING = (
@@ -144,12 +145,16 @@ class Mysql(Dialect):
         return list(table.primary_key)
 
     def reading_in_key_order(self, connection: Connection, rows: Query, id: Column[Any], most: int) -> Query:
-        found = rows.with_only_columns(id.label("dp_id")).subquery()
         if isinstance(id.type, Integer) and rows.whereclause is not None:
-            number, low, high = connection.execute(select(func.count(), func.min(*found.c), func.max(*found.c))).one()
+            due_at = type_coerce(id.table.c.job_due_at, AsStored())
+            first = rows.with_only_columns(id.label("dp_id"), due_at.label("dp_due_at")).subquery().c
+            bounds = select(func.count(), func.min(first.dp_id), func.max(first.dp_id), func.max(first.dp_due_at))
+            number, low, high, latest = connection.execute(bounds).one()
             if number and high - low < IDS_FOR_EACH_ROW * number:
                 # Inside a CASE, so that the planner cannot choose the other index.
-                return select(*rows.selected_columns).where(id.between(low, high), case((rows.whereclause, 1)) == 1)
+                is_wanted = case((due_at > latest, 0), (rows.whereclause, 1)) == 1
+                return select(*rows.selected_columns).where(id.between(low, high), is_wanted)
+        found = rows.with_only_columns(id.label("dp_id")).subquery()
         ids = select(found).order_by(found.c.dp_id).limit(most).subquery()  # Without a limit, the order is dropped.
         return select(*rows.selected_columns).join_from(ids, id.table, id == ids.c.dp_id)
 

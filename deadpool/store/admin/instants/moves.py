@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
-from deadpool.model.claim import Outcome
+from deadpool.model.claim import Missed, Outcome
 from deadpool.model.column_types import EARLIEST
 from deadpool.model.errors import Refused
 from deadpool.model.intent import CANCELLED, DONE, FAILED, PENDING, SKIPPED
@@ -95,7 +95,7 @@ def note_rescheduled(locked: RecurringRow, schedule: RowSchedule, to: datetime |
     _settle_if_ended(locked)
     if position.state == SKIPPED:
         return
-    owed_until = now if position.state in (PENDING, FAILED) else row.job_finished_at or now
+    owed_until = _owed_until(position.state, row, now)
     until = min(owed_until, to - TICK) if to else owed_until
     after = locked.records.settled_until(own) if own else _first_comes_after(queue, position.due_at)
     if after:
@@ -103,17 +103,15 @@ def note_rescheduled(locked: RecurringRow, schedule: RowSchedule, to: datetime |
     else:
         assert own is not None
         stretches = left_behind(schedule, own, until, now, owes_start=True)
-    claim = queue.to_claim(row, "", now)
-    instant_records.add(transaction, [instant_records.of_stretch(queue, claim, each) for each in stretches])
+    instant_records.add(transaction, _records_of(queue, row, stretches, now))
 
 
 def records_of_restart(queue: Queue, row: Record, schedule: RowSchedule, now: datetime) -> list[dict[str, Any]]:
     """For a row with no instant that now starts as new: the instants that it would have had since it fell due."""
     if row.job_scheduled_for is not None or row.job_state not in (FAILED, CANCELLED):
         return []
-    until = min(row.job_finished_at or now, now) if row.job_state == CANCELLED else now
-    stretches = left_behind(schedule, _first_comes_after(queue, row.job_due_at), until, now)
-    return [instant_records.of_stretch(queue, queue.to_claim(row, "", now), each) for each in stretches]
+    after, until = _first_comes_after(queue, row.job_due_at), _owed_until(row.job_state, row, now)
+    return _records_of(queue, row, left_behind(schedule, after, until, now), now)
 
 
 def restart_all(queue: Queue, failed: Query, now: datetime) -> int:
@@ -135,6 +133,16 @@ def _restart(queue: Queue, rows: Sequence[Record], now: datetime) -> int:
         return locked_rows.change(transaction, queue, [id for id, _ in unchanged], locked_rows.pending(now))
 
     return queue.database.write(write)
+
+
+def _owed_until(state: str, row: Record, now: datetime) -> datetime:
+    """A row has no instants after it was cancelled."""
+    return min(row.job_finished_at or now, now) if state == CANCELLED else now
+
+
+def _records_of(queue: Queue, row: Record, stretches: list[Missed], now: datetime) -> list[dict[str, Any]]:
+    claim = queue.to_claim(row, "", now)
+    return [instant_records.of_stretch(queue, claim, each) for each in stretches]
 
 
 def _settle_if_ended(locked: RecurringRow) -> None:
