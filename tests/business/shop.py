@@ -1,15 +1,19 @@
 """Tables with streams and stages, and jobs on them that worker processes can import."""
 
+import os
 import random
+import re
 import time
 
-from sqlalchemy import String, insert
+from sqlalchemy import Engine, String, event, insert
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from deadpool import Intent, IntentJob, Job, Retry, Stage, Unique
-from tests.support.app import Effect, Task
+from tests.support.app import Effect, Message, Task
 from tests.support.jobs import note
-from tests.support.waiting import seconds
+from tests.support.waiting import HOUR, START, seconds
+
+KILLED = 9
 
 
 class Shop(DeclarativeBase):
@@ -69,10 +73,14 @@ class Unreliable(IntentJob[Delivery]):
             raise OSError
 
 
+def do_nothing(invoice, run):
+    pass
+
+
 class Step(IntentJob[Invoice]):
     recoveries = 100
 
-    def __init__(self, stage, then=None, work=lambda invoice, run: None):
+    def __init__(self, stage, then=None, work=do_nothing):
         self.name, self.stage, self.then, self.work, self.runs = stage, Stage(stage), then, work, []
 
     def perform(self, invoice, run):
@@ -81,6 +89,33 @@ class Step(IntentJob[Invoice]):
         if self.then:
             run.next_stage(self.then)
         self.work(invoice, run)
+
+
+def die_before_statement(number):
+    """In a worker's process: end it at once, just before this statement or commit, counted from its first claim."""
+    counted = []
+
+    def count(connection, cursor=None, statement="COMMIT", *_):
+        if "UPDATE invoices" in statement or (counted and re.search("invoices|effects|COMMIT", statement)):
+            counted.append(statement)
+            if len(counted) > number:
+                os._exit(KILLED)
+
+    event.listen(Engine, "before_cursor_execute", count)
+    event.listen(Engine, "commit", count)
+
+
+def flush(invoice, run):
+    run.session.flush()
+
+
+class Send(IntentJob[Message]):
+    def __init__(self, work=lambda message, run: None):
+        self.work, self.sent = work, []
+
+    def perform(self, message, run):
+        self.sent.append((message.account, (run.now() - START) / HOUR))
+        self.work(message, run)
 
 
 class Index(IntentJob[Task]):

@@ -8,11 +8,11 @@ from sqlalchemy import create_engine, update
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
-from deadpool import Deadline, Deadpool, Every, PolicyError, Priority, Retry, Unique
-from tests.business.shop import Deliver, Index, Invoice, Reindex, Step, add_rows, deliver_to
-from tests.support.app import Task, add, effects, rows, states
+from deadpool import Deadline, Deadpool, Every, PolicyError, Priority, Retry, Snooze, Unique
+from tests.business.shop import Deliver, Index, Invoice, Reindex, Send, Step, add_rows, deliver_to
+from tests.support.app import Message, Task, add, effects, rows, states
 from tests.support.databases import async_url
-from tests.support.scripted import Each, Scripted
+from tests.support.scripted import Each, Scripted, write
 from tests.support.waiting import HOUR, MINUTE, START, seconds, until
 
 
@@ -103,6 +103,42 @@ def test_a_row_that_is_about_to_be_skipped_as_expired_does_not_absorb_a_request(
     edit(sim, job, "new")
     sim.advance(MINUTE)
     assert [each[0] for each in job.runs] == ["new"]
+
+
+@pytest.mark.parametrize("delay", [None, 10 * MINUTE])
+@pytest.mark.parametrize("has_been_seen", [False, True])
+def test_a_row_that_has_absorbed_a_request_does_not_expire_by_its_own_time(simulate, engine, delay, has_been_seen):
+    sim = simulate(job := Send().using(deadline=Deadline(HOUR, expire=True), delay=delay))
+    sim.pool.pause_tenant(job, 1)
+    add(engine, Message, 2, account=1)
+    (sim.advance if has_been_seen else sim.outage)(59 * MINUTE)
+    sim.pool.rerun(job, 1)
+    sim.advance(20 * MINUTE)
+    sim.pool.resume_tenant(job, 1)
+    sim.advance(MINUTE)
+    assert [row.job_state for row in rows(engine, Message)] == ["done", "skipped"]
+
+
+def test_under_a_deadline_a_new_row_that_absorbs_a_request_still_waits_its_delay(simulate, engine):
+    sim = simulate(job := Send().using(deadline=Deadline(HOUR, expire=True), delay=HOUR))
+    add(engine, Message, account=1)
+    sim.outage(MINUTE)
+    sim.pool.rerun(job, 1)
+    sim.advance(2 * HOUR)
+    assert job.sent == [(1, 1)]
+
+
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_a_row_that_waits_the_delay_of_its_next_stage_absorbs_a_request(simulate, shop, is_paused):
+    sim = simulate(Step("render", "mail"), mail := Step("mail").using(delay=HOUR))
+    if is_paused:
+        sim.pool.pause(mail)
+    add_rows(shop, Invoice, {})
+    sim.advance(50 * MINUTE)
+    sim.pool.rerun(mail, 1)
+    sim.pool.resume(mail)
+    sim.advance(3 * HOUR)
+    assert [run.started_at for run in mail.runs] == [START + HOUR]
 
 
 def test_a_request_rolls_back_with_its_session_and_a_new_row_absorbs_one(make_pool, engine):
@@ -247,7 +283,13 @@ def test_with_many_editors_and_workers_the_last_edit_is_seen_and_no_row_runs_twi
 
 @pytest.mark.parametrize("kind", ["sqlite"], indirect=True)
 def test_rerun_refuses_what_it_cannot_do(make_pool, engine):
-    pool = make_pool(Each(), Scripted())
+    class Recurs(Send):
+        def recurrence(self, message):
+            return Every(HOUR)
+
+    pool = make_pool(Each(), Scripted(), Recurs())
+    with pytest.raises(ValueError, match="recurrence"):
+        pool.rerun(Recurs, 1)
     with pytest.raises(LookupError, match="no row"):
         pool.rerun(Each, 1)
     with pytest.raises(LookupError, match="flush"), Session(engine) as session:
@@ -278,6 +320,17 @@ def test_a_row_with_an_at_takes_no_part_and_one_that_has_started_absorbs_nothing
     others.append(sim.pool.submit(job, {"a": 1, "b": 2}))
     sim.advance(HOUR)
     assert [run.id for run in job.runs] == [first, *others]
+
+
+@pytest.mark.parametrize("error", [OSError(), Snooze(HOUR)], ids=["retry", "snooze"])
+def test_a_row_that_has_started_and_waits_again_is_no_duplicate(simulate, engine, error):
+    job = Scripted(write("first", then=error), write("second"), write("first again"))
+    sim = simulate(job := job.using(unique=Unique(), failure=Retry(2, wait=HOUR)), raise_errors=False)
+    for _ in range(2):
+        sim.pool.submit(job, "document")
+        sim.advance(MINUTE)
+    sim.advance(2 * HOUR)
+    assert effects(engine)[-2:] == ["second", "first again"]
 
 
 @pytest.mark.parametrize("wait", [0.5, 5], ids=["in_line", "put_back"])

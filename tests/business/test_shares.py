@@ -8,18 +8,10 @@ from dataclasses import dataclass
 import pytest
 
 from deadpool import AtMost, Deadpool, IntentJob, Job, Priority, Quota, Rate, Snooze
+from tests.business.shop import Send
 from tests.support.app import Message, Task, add, states
 from tests.support.scripted import Blocking, Each, Scripted
 from tests.support.waiting import DAY, HOUR, MINUTE, PATIENCE, START, reaches, seconds, until
-
-
-class Send(IntentJob[Message]):
-    def __init__(self, work=lambda message, run: None):
-        self.work, self.sent = work, []
-
-    def perform(self, message, run):
-        self.sent.append((message.account, (run.now() - START) / HOUR))
-        self.work(message, run)
 
 
 def too_many_requests(waits):
@@ -53,16 +45,20 @@ def test_a_hold_is_never_shortened(simulate, engine):
     assert [round(hours) for _, hours in job.sent] == [0, 0, 2, 2]
 
 
-def test_with_no_single_tenant_it_is_an_ordinary_snooze(simulate, engine):
+@pytest.mark.parametrize("accounts", [(1, 2), (None,)])
+def test_with_no_single_tenant_it_is_an_ordinary_snooze(simulate, engine, accounts):
     class Batches(IntentJob[Message]):
         def perform_batch(self, batch, run):
-            raise Snooze(HOUR, whole_tenant=True)
+            if run.now() == START:
+                raise Snooze(HOUR, whole_tenant=True)
 
     sim = simulate(Batches())
-    for account in (1, 2):
-        add(engine, Message, account=account)
-    sim.advance(MINUTE)
+    for _ in range(2):
+        for account in accounts:
+            add(engine, Message, account=account)
+        sim.advance(MINUTE)
     assert sim.pool.status()[0].paused_tenants == ()
+    assert states(engine, Message) == {"pending": len(accounts), "done": len(accounts)}
 
 
 @pytest.mark.parametrize(("given", "tenant"), [(1, 1), (" 1", 1), (None, None)])
@@ -95,13 +91,21 @@ class Weighted(Send):
 @pytest.mark.parametrize(
     ("threads", "policy"), [(1, {}), (10, {}), (10, {"concurrency": AtMost(1)}), (10, {"rate": Rate(250, HOUR)})]
 )
-def test_weights_give_shares_and_a_tenant_alone_gets_everything(make_pool, engine, threads, policy):
+def test_weights_give_shares(make_pool, engine, threads, policy):
     count = 100 if "concurrency" in policy else 250 if policy else 1200
     for account in (2, 1):
         add(engine, Message, count, account=account)
     make_pool(job := Weighted().using(**policy), threads=threads).drain()
     shares = Counter(account for account, _ in job.sent[:count])
     assert 3.6 <= shares[1] / shares[2] <= 4.4 and len(job.sent) == (250 if "rate" in policy else 2 * count)
+
+
+@pytest.mark.parametrize("account", [1, 2])
+def test_a_tenant_alone_gets_every_thread_whatever_its_weight(simulate, engine, account):
+    sim = simulate(job := Weighted(lambda message, run: run.sleep(HOUR)).using(timeout=DAY))
+    add(engine, Message, 20, account=account)
+    sim.advance(HOUR + MINUTE)
+    assert job.sent == [(account, 0)] * 10 + [(account, 1)] * 10
 
 
 class Capped(Send):

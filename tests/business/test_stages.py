@@ -1,18 +1,22 @@
 """A table with several jobs, and rows that move from one to the next."""
 
+import functools
+import itertools
 import re
+from datetime import UTC, datetime
 
 import pytest
+from sqlalchemy import exists, update
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from deadpool import AtMost, Deadpool, IntentJob, PolicyError, Quota, Snooze, Stage
 from deadpool.testing import make_run
-from tests.business.shop import Entry, Invoice, Step, add_rows
+from tests.business.shop import KILLED, Entry, Invoice, Step, add_rows, die_before_statement, flush
 from tests.faults.proxy import Proxy
 from tests.support.app import Effect, Task, add, effects, rows, states
 from tests.support.databases import async_url
 from tests.support.scripted import Each
-from tests.support.waiting import DAY, HOUR, MINUTE, START, seconds, until
+from tests.support.waiting import DAY, HOUR, MINUTE, PATIENCE, START, seconds, until
 
 
 def stages(engine):
@@ -108,6 +112,20 @@ def test_tasks_and_children_move_rows_on_without_a_poll(make_pool, url, shop):
         until(lambda: stages(shop) == [("mail", "done")])
 
 
+def test_a_parent_row_waits_for_its_parts(simulate, shop):
+    class Mail(Step):
+        def eligible(self):
+            return ~exists().where(Task.id == Invoice.id, Task.job_state != "done")
+
+    sim = simulate(Each(), Mail("mail"))
+    for id in (1, 2):
+        add(shop, Task, id=id, job_due_at=START + id * HOUR)
+        add_rows(shop, Invoice, {"id": id, "stage": "mail"})
+    for mailed in ([], ["mail 1"], ["mail 1", "mail 2"]):
+        sim.advance(50 * MINUTE)
+        assert effects(shop) == mailed
+
+
 def test_stages_share_a_key(simulate, shop):
     def work(invoice, run):
         running.append(states(shop, Invoice)["running"])
@@ -168,6 +186,27 @@ def test_a_connection_lost_at_any_write_leaves_the_row_in_one_stage_with_each_ef
             add_rows(shop, Invoice, {})
             until(lambda: set(stages(shop)) == {("mail", "done")} and proxy.sprung.is_set())
     assert effects(shop) == [f"{stage} {id}" for id in range(1, 13) for stage in ("render", "mail")]
+
+
+def test_so_does_a_process_that_dies_at_any_statement(make_pool, processes, shop):
+    def move_times_to(at):
+        with shop.begin() as connection:
+            connection.execute(update(Invoice).where(Invoice.job_state == "pending").values(job_due_at=at))
+            connection.execute(update(Invoice).where(Invoice.job_state == "running").values(job_lease_until=at))
+
+    jobs, now = (Step("render", "mail", flush), Step("mail", work=flush)), datetime.now(UTC)
+    for id in itertools.count(1):
+        add_rows(shop, Invoice, {"id": id})
+        dying = processes.start(*jobs, prepare=[functools.partial(die_before_statement, id - 1)], call=Deadpool.drain)
+        if dying.wait(PATIENCE) == 0:
+            break
+        assert dying.poll() == KILLED, dying.log.read_text()
+        move_times_to(now + DAY)  # So that the next process leaves this row alone.
+    assert {(stage, state) for stage in ("render", "mail") for state in ("pending", "running")} < set(stages(shop))
+    move_times_to(now - HOUR)
+    with make_pool(*jobs, lease=seconds(2)):
+        until(lambda: set(stages(shop)) == {("mail", "done")})
+    assert sorted(effects(shop)) == sorted(f"{job.name} {each}" for job in jobs for each in range(1, id + 1))
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

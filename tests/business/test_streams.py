@@ -197,16 +197,19 @@ def test_a_long_blocked_stream_does_not_hide_the_rows_behind_it(make_pool, shop)
     assert (job.seen, pool.status()[0].lag.total_seconds()) == ([1, 6001], 0)
 
 
-@on_servers
-def test_a_row_that_commits_late_still_runs_and_never_beside_another(make_pool, shop):
+def test_a_row_that_commits_late_still_runs_and_never_beside_another(make_pool, shop, kind):
     def work(delivery, run):
         assert delivery.id != 2 or may_end.wait(PATIENCE)
 
     may_end = threading.Event()
     with shop.connect() as late, make_pool(job := Deliver(work)) as pool, make_pool(job):
-        late.execute(insert(Delivery).values(id=1, endpoint=1))
+        first = insert(Delivery).values(id=1, endpoint=1)
+        if kind != "sqlite":  # There, an insert that is open keeps everyone else from writing.
+            late.execute(first)
         add_rows(shop, Delivery, {"id": 2, "endpoint": 1}, {"id": 3, "endpoint": 1})
         until(lambda: job.seen)
+        if kind == "sqlite":
+            late.execute(first)
         late.commit()
         until(lambda: not pool.status()[0].lag and pool.status()[0].pending == 2)
         assert job.seen == [2]

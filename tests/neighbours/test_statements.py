@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pytest
 from sqlalchemy import insert, make_url, select, text
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.pool import NullPool
 
@@ -142,8 +143,10 @@ def test_a_sqlite_connection_is_not_cut_while_it_closes(make_pool, make_engine, 
     assert calls_while_closing == []
 
 
+@pytest.mark.parametrize("kind", ["sqlite"], indirect=True)
 @pytest.mark.parametrize("runs_on", ["thread", "task"])
-def test_code_that_hangs_with_a_result_half_read_loses_its_locks(make_pool, url, engine, runs_on):
+@pytest.mark.parametrize("statement", ["SELECT 1", ENDLESS["sqlite"]], ids=["after", "inside"])
+def test_code_that_hangs_with_a_result_half_read_loses_the_write_lock(make_pool, url, engine, runs_on, statement):
     may_return, rows = threading.Event(), text("SELECT 1 UNION ALL SELECT 2 UNION ALL SELECT 3 UNION ALL SELECT 4")
 
     class Hangs(Job):
@@ -153,6 +156,8 @@ def test_code_that_hangs_with_a_result_half_read_loses_its_locks(make_pool, url,
             run.session.execute(LOCK_THE_ACCOUNT)
             half_read = run.session.execute(rows)
             half_read.fetchone()
+            with suppress(DBAPIError):
+                run.session.execute(text(statement))
             may_return.wait()
 
     class AsyncHangs(Hangs):
@@ -160,6 +165,8 @@ def test_code_that_hangs_with_a_result_half_read_loses_its_locks(make_pool, url,
             await run.async_session.execute(LOCK_THE_ACCOUNT)
             half_read = await run.async_session.stream(rows)
             await half_read.fetchone()
+            with suppress(asyncio.CancelledError):
+                await run.async_session.execute(text(statement))
             while not may_return.is_set():
                 with suppress(asyncio.CancelledError):
                     await asyncio.to_thread(may_return.wait)
@@ -169,7 +176,7 @@ def test_code_that_hangs_with_a_result_half_read_loses_its_locks(make_pool, url,
         try:
             id = pool.submit(job)
             until(lambda: pool.get(job, id).state == "failed")
-            with engine.begin() as connection:
-                assert connection.scalar(select(Effect.what).with_for_update()) == "free"
+            with engine.connect() as connection:
+                assert connection.scalar(select(Effect.what)) == "free"
         finally:
             may_return.set()

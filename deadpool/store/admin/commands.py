@@ -21,7 +21,7 @@ from deadpool.store.queues import first_instants, instant_records, outcomes, rer
 from deadpool.store.queues.attempt_history import id_as_text
 from deadpool.store.queues.lookup import RowId, find, read_id, stored_id
 from deadpool.store.queues.queue import Queue
-from deadpool.store.queues.table import between, count_up_to, in_state
+from deadpool.store.queues.table import between, count_up_to, has_started, in_state
 from deadpool.store.requests import CancelRequest
 
 BATCH = 1000
@@ -175,7 +175,7 @@ def _reschedule_unless_changed(queue: Queue, id: RowId, at: datetime | None, dec
                 recurring, own, moves.goes_on_from(queue, next_instant) if next_instant else at or now
             )
         # Work that has been started keeps its key, and a schedule's occurrence stays the one for its instant.
-        elif _has_started(row) or queue.to_claim(row, "", now).trigger not in ("submit", "intent"):
+        elif has_started(row) or queue.to_claim(row, "", now).trigger not in ("submit", "intent"):
             del values["job_scheduled_for"]
         first_instants.write(transaction, queue, table.state_change_by_id, [values], next_instant, now)
         return True
@@ -211,11 +211,6 @@ def set_paused(queue: Queue, paused: bool) -> None:
 
 def _schedule_of(queue: Queue, id: RowId) -> RowSchedule:
     return row_schedules.of_row(queue, id) if queue.spec.recurrence else RowSchedule(None)
-
-
-def _has_started(row: Record) -> bool:
-    """Whether this job has started the row. One that has just left another stage has a worker, but no instant."""
-    return bool(row.job_attempts or (row.job_worker and row.job_scheduled_for))
 
 
 def _asked_for(queue: Queue, row: Record, now: datetime) -> dict[str, Any]:

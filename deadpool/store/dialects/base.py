@@ -140,8 +140,8 @@ class Dialect:
         """Make the function that cuts this connection."""
         return drivers.socket_closer(driver, native)
 
-    async def end_cancelled_statement(self, native: Any) -> None:
-        """End what an async driver's connection is still running, if closing it would wait for that."""
+    async def wait_until_idle(self, native: Any) -> None:
+        """Wait for a statement whose task was cancelled, if it could not be cut once its connection is closing."""
 
     def identify_backend(self, driver: str, raw: Any, native: Any) -> Backend | None:
         """Ask a new connection which backend it has, if there is a server."""

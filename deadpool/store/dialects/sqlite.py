@@ -1,10 +1,9 @@
 """SQLite: its one write lock, sqlite3's ways of controlling transactions, and WAL."""
 
-import asyncio
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from sqlalchemy import URL, Column, ColumnElement, Connection, Engine, Table, Update, event, select
@@ -18,7 +17,7 @@ from deadpool.store.dialects.base import Cut, Dialect, DueTimeRepair, Query, Und
 from deadpool.store.dialects.sqlite_due_times import TextDueTimes
 
 _LEGACY = -1  # sqlite3.LEGACY_TRANSACTION_CONTROL, from Python 3.12.
-_INTERRUPT_AFTER = 0.05
+_BEGIN_WRITING = "BEGIN IMMEDIATE"
 _DEFERRED_BEGIN = re.compile(r"\s*BEGIN(\s+DEFERRED)?(\s+TRANSACTION)?\s*;?\s*", re.IGNORECASE)
 
 
@@ -59,25 +58,22 @@ class Sqlite(Dialect):
     def cutter(self, driver: str, native: Any) -> Cut:
         native = drivers.sqlite3_connection(native)
 
-        def roll_back_and_interrupt() -> None:
-            # The rollback waits for a running statement, but after an interrupt it fails if a result is half read.
-            interrupt = threading.Timer(_INTERRUPT_AFTER, native.interrupt)
-            interrupt.start()
+        def interrupt() -> None:
+            native.interrupt()
             try:
                 native.rollback()
-            finally:
-                interrupt.cancel()
-                interrupt.join()
-                native.interrupt()
+            except native.OperationalError:
+                # While a result is half read, the interrupt stays in force and refuses ROLLBACK. But sqlite3 has
+                # this write in its cache, and a write that is interrupted ends its transaction.
+                with suppress(native.OperationalError):
+                    native.execute(_BEGIN_WRITING)
+                native.rollback()
 
-        return roll_back_and_interrupt
+        return interrupt
 
-    async def end_cancelled_statement(self, native: Any) -> None:
-        # It may run on in aiosqlite's thread, and cannot be cut once closing has begun. Closing ends the transaction
-        # if this rollback fails.
-        rollback = asyncio.gather(native.rollback(), return_exceptions=True)
-        while not (await asyncio.wait([rollback], timeout=_INTERRUPT_AFTER))[0]:
-            await native.interrupt()
+    async def wait_until_idle(self, native: Any) -> None:
+        with suppress(Exception):  # Closing ends the transaction too.
+            await native.rollback()  # It queues behind the statement, which runs on in aiosqlite's thread.
 
     def cut_if_hung(self, cut: Cut) -> None:
         """Does nothing: with no network to hang, a slow statement is working or is waiting for the write lock."""
@@ -96,7 +92,7 @@ class Sqlite(Dialect):
                 writers.release()
 
     def begin(self, patience: float) -> str:
-        return "BEGIN IMMEDIATE"
+        return _BEGIN_WRITING
 
     def open_outer_transaction(self, connection: Connection) -> None:
         # sqlite3 begins only for INSERT, UPDATE and DELETE, and outside a transaction RELEASE commits.
@@ -175,5 +171,5 @@ def _begin_before_writing(
     # SQLite's SQL has no FOR UPDATE, so only this private name of SQLAlchemy's shows that a lock was asked for.
     locks = getattr(getattr(context.compiled, "statement", None), "_for_update_arg", None) is not None
     if (writes or locks) and not connection.connection.driver_connection.in_transaction:  # type: ignore[union-attr]
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        connection.exec_driver_sql(_BEGIN_WRITING)
     return statement, parameters

@@ -31,6 +31,8 @@ def schedule_new_rows(queue: "Queue", since: datetime, decide: Decide) -> list[O
     table, now = queue.table, queue.database.clock.now()
     claims = queue.database.write(lambda transaction: _read_new(transaction, queue, since, now))
     decided = decide_each(queue, claims, decide)
+    # With an instant, the worker of an earlier stage would make the row pass for one that has started.
+    unstarted = {"job_worker": None} if queue.spec.stage else {}
 
     def write_unchanged(transaction: Transaction) -> list[Outcome]:
         # A row that the application is editing is scheduled later, by what the edit leaves.
@@ -39,6 +41,7 @@ def schedule_new_rows(queue: "Queue", since: datetime, decide: Decide) -> list[O
         for in_one_state in grouped(unchanged, attrgetter("state")).values():
             groups: list[Group] = [
                 values_of(alike[0])
+                | unstarted
                 | {"dp_ids": [each.claim.id for each in alike], "dp_version": alike[0].claim.version}
                 for alike in grouped(in_one_state, attrgetter("claim.version", "due_at", "error")).values()
             ]

@@ -20,6 +20,7 @@ from deadpool.store.queues import outcomes
 from deadpool.store.queues.attempt_history import id_as_text
 from deadpool.store.queues.grouped_updates import update_groups
 from deadpool.store.queues.lookup import ids_of, key_of
+from deadpool.store.queues.table import has_started
 from deadpool.store.schema.tables import Tables
 
 if TYPE_CHECKING:
@@ -124,7 +125,10 @@ def _start_afresh(transaction: Transaction, queue: "IntentQueue", rows: list[Rec
     fresh: dict[str, Any] = {"job_state": PENDING, "job_worker": None, "job_error": None, "job_finished_at": None}
     for row in rows:
         is_pending = row.job_state == PENDING and bool(row.dp_is_ours)
-        claim, has_started = queue.to_claim(row, "", now), bool(row.job_attempts or row.job_worker)
-        if position := reruns.after_request(queue.spec, claim, now, is_pending=is_pending, has_started=has_started):
+        claim, has_instant = queue.to_claim(row, "", now), row.job_scheduled_for is not None
+        position = reruns.after_request(
+            queue.spec, claim, now, is_pending=is_pending, has_started=has_started(row), has_instant=has_instant
+        )
+        if position:
             groups.append({"dp_ids": [claim.id], **fresh, **queue.stage_values, **outcomes.columns_of(position)})
     update_groups(transaction, table.state_change_by_id, table.id, groups)

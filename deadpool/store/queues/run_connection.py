@@ -75,7 +75,7 @@ class RunConnection(Connection):
         self._is_being_invalidated = True
         try:
             if self.dialect.is_async and in_greenlet() and not (self.invalidated or self.closed):
-                await_only(self._dialect.end_cancelled_statement(self._native))
+                await_only(self._dialect.wait_until_idle(self._native))
         finally:
             with self._cut_lock:
                 self._may_cut = self._dialect.may_cut_while_closing

@@ -137,6 +137,11 @@ def is_claimed(columns: Any) -> ColumnElement[bool]:
     return and_(Rare(in_state(columns, RUNNING, CANCELLED)), unfinished, columns.job_lease_until.is_not(None))
 
 
+def has_started(row: Record) -> bool:
+    """Whether this job has started the row. One that has just left another stage has a worker, but no instant."""
+    return bool(row.job_attempts or (row.job_worker and row.job_scheduled_for))
+
+
 def earliest(column: ColumnElement[Any], *conditions: ColumnElement[bool]) -> ScalarSelect[Any]:
     """The earliest time in an indexed column, read from one end of the index."""
     return select(Clamped(column)).where(*conditions).order_by(column).limit(1).scalar_subquery()
