@@ -62,13 +62,15 @@ def retried(failure: Outcome, wait: timedelta, now: datetime) -> Outcome:
     )
 
 
-def after_stop(spec: Spec, claim: Claim, stop: Stop) -> Outcome | Stop:
+def after_stop(spec: Spec, claim: Claim, stop: Stop, *, was_left_out: bool = False) -> Outcome | Stop:
     """The outcome of a row whose `perform` was stopped.
 
     A Stop in its place means that the row has failed, and that the job's failure hooks must be run with that error.
     """
     if claim.cancelled or claim.cancel_requested:
         return Outcome(claim, CANCELLED)
+    if was_left_out:  # If it counted as started, an instant that was to be skipped would run.
+        return released(claim)
     if stop.reason in (ERROR, TIMEOUT, CRASH):
         return stop
     if stop.reason == WORKER_LOST:

@@ -21,7 +21,8 @@ from deadpool import (
     SkipMissed,
     Weekly,
 )
-from tests.support.app import Effect, Message, add, effects
+from tests.support.app import Effect, Message, Task, add, effects
+from tests.support.jobs import HangsBesideAMissedRow
 from tests.support.scripted import Each, Scripted
 from tests.support.waiting import DAY, HOUR, MINUTE, START
 
@@ -680,3 +681,14 @@ def test_the_instants_after_a_failed_last_run_are_on_record_once_however_often_i
         sim.advance(HOUR)
         sim.pool.retry_failed("Renew")
     assert on_record(sim, "skipped") == [(2, 1, "misfire")]
+
+
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+def test_a_batch_that_times_out_costs_the_rows_that_were_left_out_of_it_nothing(make_pool, engine, isolation):
+    now = datetime.now(UTC)
+    for note, instant in {"missed": now - 6 * HOUR, "declined": now, "on time": now}.items():
+        add(engine, Task, note=note, job_due_at=instant, job_scheduled_for=instant)
+    (pool := make_pool(job := HangsBesideAMissedRow().using(isolation=isolation))).drain()
+    assert effects(engine) == ["on time"]
+    assert {each.id: each.reason for each in pool.occurrences(job, state="skipped")} == {1: "misfire", 2: "declined"}
+    assert "timeout" not in [each.reason for id in (1, 2) for each in pool.get(job, id).attempts]

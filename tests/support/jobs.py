@@ -9,9 +9,9 @@ import sys
 import time
 from datetime import datetime, timedelta
 
-from deadpool import AtMost, Every, IntentJob, Job, Quota, Rate
+from deadpool import AtMost, Every, IntentJob, Job, Quota, Rate, Retry, SkipMissed
 from tests.support.app import Effect, Message, Task
-from tests.support.waiting import seconds
+from tests.support.waiting import DAY, seconds
 
 
 def note(kind, run=None, **fields):
@@ -234,3 +234,20 @@ def fork_after_start(pool):
     pool.submit("Tick")
     pool.drain()
     pool.stop()
+
+
+class HangsBesideAMissedRow(IntentJob[Task]):
+    """Its first batch hangs. A row's note says whether `may_run` declines it."""
+
+    misfire, timeout, failure = SkipMissed(), seconds(2), Retry(2, wait=seconds(0))
+
+    def recurrence(self, task):
+        return Every(DAY, anchor=task.job_scheduled_for)
+
+    def may_run(self, task, run):
+        return task.note != "declined"
+
+    def perform_batch(self, batch, run):
+        if run.attempt == 1:
+            run.sleep(600)
+        run.session.add_all(Effect(what=task.note) for task in batch)

@@ -3,7 +3,7 @@
 import enum
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -70,6 +70,7 @@ class Attempt:
         "earlier_stop",
         "is_flushing",
         "kind",
+        "left_out",
         "queue",
         "renewed_at",
         "session",
@@ -108,6 +109,8 @@ class Attempt:
         self.session: RunSession | None = None
         self.is_flushing = False
         """Whether the job's code has returned, and its session's work is being written."""
+        self.left_out: Collection[object] = ()
+        """The ids of a batch's rows that its code is not given, such as those that are to be skipped."""
         self.trace_parent: str | None = None
         """Its own span, if it has one, in W3C's form."""
         self._on_stop: Callable[[], object] | None = None
@@ -184,6 +187,9 @@ class Attempt:
                 return False
             self.was_replaced = True
             return True
+
+    def note_left_out(self, ids: Collection[object]) -> None:
+        self.left_out = ids
 
     def note_backend(self, backend: Backend | None) -> None:
         """Hear that the session has connected. That matters only in a child, which may be killed."""

@@ -137,6 +137,8 @@ class Performer:
         if self._spec.may_run or self._spec.recurrence:
             self._leave_out([outcome for claim in self._claims if (outcome := self._ask_may_run(claim))])
         if claims := [claim for claim in self._claims if claim not in self._row_errors]:
+            if self._set_aside:
+                self._attempt.note_left_out({each.claim.id for each in self._set_aside})
             try:
                 self._call_perform(claims)
             except Exception as error:

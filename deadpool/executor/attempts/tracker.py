@@ -230,7 +230,7 @@ class AttemptTracker:
             if attempt.earlier_stop:
                 decided = failures.after_stopped_hooks(spec, claim, stop, attempt.earlier_stop)
             else:
-                decided = failures.after_stop(spec, claim, stop)
+                decided = failures.after_stop(spec, claim, stop, was_left_out=claim.id in attempt.left_out)
             if isinstance(decided, Stop):
                 hooks.append(self.failure_hooks(attempt.queue, claim, decided, attempt.renewed_at))
             else:

@@ -13,7 +13,15 @@ from typing import Any
 
 from deadpool.executor.attempts.attempt import Attempt, Result
 from deadpool.executor.runners import process_logs
-from deadpool.executor.runners.process_main import BeginCommit, Connected, LoadJob, ResumeRunning, RunAttempt, serve
+from deadpool.executor.runners.process_main import (
+    BeginCommit,
+    Connected,
+    LeftOut,
+    LoadJob,
+    ResumeRunning,
+    RunAttempt,
+    serve,
+)
 from deadpool.model.claim import CRASH, Stop
 from deadpool.model.errors import WorkerLost
 from deadpool.model.spec import Spec
@@ -86,9 +94,11 @@ class Child:
         if attempt.stop:
             raise attempt.stop.error
         self._pipe.send(RunAttempt(attempt.claims, attempt.trace_parent, clock.now()))
-        while isinstance(message := self._receive(None), BeginCommit | ResumeRunning | Connected):
+        while isinstance(message := self._receive(None), BeginCommit | ResumeRunning | Connected | LeftOut):
             if isinstance(message, Connected):
                 self._backend = message.backend
+            elif isinstance(message, LeftOut):
+                attempt.note_left_out(message.ids)
             elif isinstance(message, ResumeRunning):
                 attempt.resume_running()
             else:

@@ -7,6 +7,7 @@ import io
 import os
 import sys
 import threading
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -58,6 +59,13 @@ class Connected:
     backend: Backend | None
 
 
+@dataclass(frozen=True)
+class LeftOut:
+    """The child is about to run a batch without these rows."""
+
+    ids: Collection[object]
+
+
 class _Pipe:
     """The child's end. Any of the job's threads may send a log record."""
 
@@ -81,6 +89,9 @@ class _ChildAttempt(Attempt):
         super().begin_commit(until)
         self._pipe.send(BeginCommit())
         self._pipe.receive()
+
+    def note_left_out(self, ids: Collection[object]) -> None:
+        self._pipe.send(LeftOut(ids))
 
     def note_backend(self, backend: Backend | None) -> None:
         self._pipe.send(Connected(backend))
