@@ -35,7 +35,7 @@ def test_the_quickstart_repeats_retries_times_out_and_shares_rows(release):
     assert re.search(r"finished 8,000 rows\n  worker 1: .*\n  worker 2: ", output)
 
 
-@pytest.mark.parametrize(("example", "tests"), [("billing", 7), ("webhooks", 5)])
+@pytest.mark.parametrize(("example", "tests"), [("billing", 10), ("webhooks", 5)])
 def test_an_example_passes_its_own_tests(python_m, monkeypatch, kind, example, tests):
     monkeypatch.chdir(EXAMPLES / example)
     monkeypatch.setenv("DEADPOOL_TEST_KIND", kind)

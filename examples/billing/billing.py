@@ -6,7 +6,7 @@ An invoice goes through the stages render, charge and mail. Each is a job, with 
 from datetime import date, timedelta
 from typing import Protocol
 
-from sqlalchemy import ForeignKey, Index, String, UniqueConstraint
+from sqlalchemy import ForeignKey, Index, String, UniqueConstraint, select
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from deadpool import CatchUp, Daily, Deadline, Intent, IntentJob, Job, Monthly, Retry, Run, Schedule, Snooze, Stage
@@ -30,11 +30,12 @@ class Subscription(Intent, Base):
 
 class Invoice(Intent, Base):
     __tablename__ = "invoices"
-    __table_args__ = (UniqueConstraint("subscription_id", "period"),)
+    __table_args__ = (UniqueConstraint("subscription_id", "month"),)
     __stage__ = "stage"
     id: Mapped[int] = mapped_column(primary_key=True)
     subscription_id: Mapped[int] = mapped_column(ForeignKey("subscriptions.id"))
-    period: Mapped[date]
+    month: Mapped[str] = mapped_column(String(7))
+    starts_on: Mapped[date]
     cents: Mapped[int]
     stage: Mapped[str] = mapped_column(String(20), default="render")
     text: Mapped[str | None] = mapped_column(String(200))
@@ -61,15 +62,18 @@ class Renew(IntentJob[Subscription]):
 
     def perform(self, subscription: Subscription, run: Run) -> None:
         # scheduled_for is in the customer's zone, and is the same however late this runs.
-        period = run.scheduled_for.date()
-        run.session.add(Invoice(subscription_id=subscription.id, period=period, cents=subscription.cents))
+        day = run.scheduled_for.date()
+        this_month = {"subscription_id": subscription.id, "month": f"{day:%Y-%m}"}
+        # A customer who changes their day or their zone can have a second instant in one month.
+        if not run.session.scalar(select(Invoice.id).filter_by(**this_month)):
+            run.session.add(Invoice(**this_month, starts_on=day, cents=subscription.cents))
 
 
 class Render(IntentJob[Invoice]):
     stage = Stage("render")
 
     def perform(self, invoice: Invoice, run: Run) -> None:
-        invoice.text = f"{invoice.cents / 100:.2f} for the month from {invoice.period}"
+        invoice.text = f"{invoice.cents / 100:.2f} for the month from {invoice.starts_on}"
         run.next_stage("charge")
 
 

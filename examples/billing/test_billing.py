@@ -4,7 +4,7 @@ from datetime import UTC, date, datetime, timedelta
 
 import pytest
 from billing import Invoice, Renew, Subscription, jobs
-from sqlalchemy import select
+from sqlalchemy import select, update
 
 from deadpool.testing import Simulation
 
@@ -16,12 +16,15 @@ class FakeProvider:
 
     def __init__(self):
         self.answers, self.charged_at, self.mails = {}, [], {}
-        self.declines, self.is_down, self.now = 0, False, None
+        self.declines, self.lost_replies, self.is_down, self.now = 0, 0, False, None
 
     def charge(self, subscription_id, cents, *, key):
         if key not in self.answers:
             self.answers[key] = len(self.answers) >= self.declines
             self.charged_at.append(self.now())
+        if self.lost_replies:
+            self.lost_replies -= 1
+            raise ConnectionError
         return self.answers[key]
 
     def mail(self, subscription_id, text, *, key):
@@ -52,7 +55,7 @@ def subscribe(sim, day, zone="UTC"):
 
 def invoices(sim):
     with sim.session() as session:
-        return [tuple(each) for each in session.execute(select(Invoice.period, Invoice.stage).order_by(Invoice.id))]
+        return [tuple(each) for each in session.execute(select(Invoice.starts_on, Invoice.stage).order_by(Invoice.id))]
 
 
 def paid(*periods):
@@ -61,14 +64,29 @@ def paid(*periods):
 
 def test_each_customer_renews_on_their_own_day_and_in_their_own_zone(sim, provider):
     subscribe(sim, 31, "Pacific/Auckland")
+    subscribe(sim, 10, "America/New_York")
     sim.advance(90 * DAY)
-    assert invoices(sim) == paid((1, 31), (2, 28), (3, 31))
-    assert provider.charged_at[0] == datetime(2030, 1, 30, 11, 5, tzinfo=UTC) and len(provider.mails) == 3
+    assert invoices(sim) == paid((1, 10), (1, 31), (2, 10), (2, 28), (3, 10), (3, 31))
+    assert [f"{at:%d %H:%M}" for at in provider.charged_at[:2]] == ["10 05:05", "30 11:05"]
+    assert len(provider.mails) == 6
+
+
+@pytest.mark.parametrize("edit", [{"day": 20}, {"zone": "America/New_York"}])
+def test_a_new_day_or_zone_bills_no_month_twice(sim, edit):
+    subscribe(sim, 15)
+    sim.advance(13 * DAY + timedelta(hours=1))
+    with sim.session() as session, session.begin():
+        session.execute(update(Subscription).values(edit))
+    sim.pool.reschedule(Renew, 1)
+    sim.advance(40 * DAY)
+    assert invoices(sim) == paid((1, 15), (2, edit.get("day", 15)))
+    assert not sim.pool.occurrences(Renew, state="failed")
 
 
 def test_every_month_is_billed_once_after_an_outage_of_three(sim):
     subscribe(sim, 15)
     sim.outage(95 * DAY)
+    assert any(each.startswith("Renew is overdue") for each in sim.pool.health().problems)
     sim.advance(10 * DAY)
     assert invoices(sim) == paid((1, 15), (2, 15), (3, 15), (4, 15))
 
@@ -89,6 +107,13 @@ def test_a_crash_charges_nobody_twice(sim, provider):
         sim.crash_next("after")
         sim.advance(timedelta(minutes=10))
     assert invoices(sim) == paid((1, 3)) and len(provider.charged_at) == len(provider.mails) == 1
+
+
+def test_nor_does_a_reply_that_is_lost(sim, provider):
+    provider.lost_replies = 2
+    subscribe(sim, 3)
+    sim.advance(2 * DAY)
+    assert invoices(sim) == paid((1, 3)) and len(provider.charged_at) == 1
 
 
 @pytest.mark.parametrize(("declines", "days", "stage"), [(2, [0, 1, 3], "mail"), (9, [0, 1, 3, 7], "unpaid")])

@@ -1,12 +1,12 @@
 import json
 from dataclasses import fields
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from sqlalchemy import text
 
-from deadpool import Daily, JobStatus
-from tests.cli.jobs import Rates
+from deadpool import Daily, Deadline, JobStatus
+from tests.cli.jobs import Rates, Tasks
 from tests.support.app import Task, add
 
 NIGHTLY = [Rates().using(repeat=Daily("02:30", tz="Europe/Amsterdam"))]
@@ -85,6 +85,13 @@ def test_health_answers_by_exit_code(deadpool, call, pool):
     pool.submit("Rates", at=datetime(2020, 1, 1, tzinfo=UTC))
     assert deadpool("health")[:2] == (1, "Rates has overdue work and no live worker\n")
     assert json.loads(call("health", "--json").out)["ok"] is False
+
+
+def test_health_names_a_job_that_is_past_its_deadline(deadpool, engine, write_app):
+    write_app([Tasks().using(deadline=Deadline(timedelta(hours=4)))])
+    add(engine, Task, job_due_at=datetime(2020, 1, 1, tzinfo=UTC))
+    code, printed = deadpool("health")[:2]
+    assert code == 1 and "Tasks is overdue: 1 not done within 4:00:00" in printed
 
 
 def test_next_marks_clock_changes_and_needs_no_database(deadpool, write_app, tmp_path):

@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 import pytest
 from starlette.testclient import TestClient
 
-from deadpool import CatchUp, Daily, Deadline, Deadpool, Job, PolicyError, Rate, Retry, Snooze
+from deadpool import CatchUp, Daily, Deadline, Deadpool, Every, Job, PolicyError, Rate, Retry, Snooze
 from deadpool.web import monitoring
+from tests.business.shop import Send
 from tests.periods.test_recurring import Renew, billed, on_record
 from tests.support.app import Message, Task, add, states
 from tests.support.scripted import Each, Scripted
@@ -142,6 +143,29 @@ def test_a_recurring_rows_failed_instant_is_overdue_until_its_next_success(simul
     assert overdue(sim) == 1
     sim.advance(DAY)
     assert overdue(sim) == 0
+
+
+def test_each_further_late_instant_of_a_recurring_row_is_logged(simulate, engine, caplog):
+    sim = simulate(Renew(failing=[1, 2]).using(deadline=Deadline(HOUR)), raise_errors=False)
+    add(engine, Message)
+    sim.advance(2 * DAY + 2 * HOUR)
+    assert [each.split(" for ")[1][:10] for each in alarms(caplog)] == ["2030-01-08", "2030-01-09"]
+
+
+@pytest.mark.parametrize("job", [Renew(), Send().using(repeat=Every(DAY, anchor=START))], ids=["recurrence", "repeat"])
+@pytest.mark.parametrize("waits_for", ["a worker", "its tenant"])
+def test_a_row_that_has_not_been_given_its_first_instant_is_overdue_by_that(simulate, engine, job, waits_for):
+    sim = simulate(job := job.using(deadline=Deadline(HOUR)))
+    sim.pool.pause_tenant(job, 1)
+    sim.advance(MINUTE)
+    add(engine, Message, 2, account=1, job_due_at=sim.now)
+    add(engine, Message, account=1, job_due_at=START + DAY + MINUTE)
+    let_pass = sim.outage if waits_for == "a worker" else sim.advance
+    let_pass(DAY)
+    assert overdue(sim) == 0
+    let_pass(2 * HOUR)
+    assert overdue(sim) == 2
+    assert any("2 not done within 1:00:00, the newest for 2030-01-08" in each for each in sim.pool.health().problems)
 
 
 def test_with_no_worker_health_and_the_metrics_report_it(make_pool, engine):

@@ -99,4 +99,4 @@ def test_a_lost_lease_is_counted(make_pool, visit, engine):
 def test_the_documented_metrics_exist(make_pool, visit, path):
     served = visit(monitoring(make_pool(Steady()))).get("/metrics").text
     named = set(re.findall(r"\bdeadpool_[a-z_]+", (ROOT / path).read_text()))
-    assert named and named <= set(re.findall(r"# TYPE (\w+)", served))
+    assert "deadpool_overdue_rows" in named and named <= set(re.findall(r"# TYPE (\w+)", served))

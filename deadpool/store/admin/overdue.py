@@ -1,23 +1,26 @@
 """Works out from the tables how much of a job's work is past its deadline, so that no worker need be alive to say."""
 
+import functools
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import case, func, select
+from sqlalchemy import ColumnElement, case, false, func, select
 
 from deadpool.model.column_types import Clamped
 from deadpool.model.intent import DONE, FAILED, PENDING, RUNNING, SKIPPED
 from deadpool.model.spec import Spec
-from deadpool.rules import deadlines
+from deadpool.rules import deadlines, intent_times
 from deadpool.rules.deadlines import LATE_REASONS, Overdue
 from deadpool.rules.planning import Plan
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Query
+from deadpool.store.queues import first_instants
 from deadpool.store.queues.queue import Queue
 from deadpool.store.queues.table import in_state
 
 MOST_ROWS = 100_000
 MOST_INSTANTS = 1000
+MOST_UNSCHEDULED = 200
 
 
 class Backlog(NamedTuple):
@@ -25,6 +28,8 @@ class Backlog(NamedTuple):
 
     number: int
     overdue: Overdue
+    unscheduled: int
+    """How many are old enough to be late, but have yet to be given a first instant by a schedule."""
 
 
 def backlog(
@@ -49,6 +54,8 @@ def find(transaction: Transaction, queue: Queue, plan: Plan | None, backlog: Bac
     cutoff = now - spec.deadline.within
     running = _late_among(transaction, spec, _times_of(queue, RUNNING).limit(MOST_ROWS), cutoff)
     parts = [backlog.overdue, running.overdue]
+    if backlog.unscheduled:
+        parts += _unscheduled(transaction, queue, min(backlog.unscheduled, MOST_UNSCHEDULED), now, cutoff)
     if spec.recurrence:
         failed = _late_among(transaction, spec, _times_of(queue, FAILED).limit(MOST_ROWS), cutoff, have_ended=True)
         parts += [failed.overdue, _records(transaction, queue, cutoff)]
@@ -74,15 +81,25 @@ def _late_among(
     first = rows.subquery().c
     instant, is_late = first.job_scheduled_for, first.job_scheduled_for < cutoff
     # A new row has no instant yet. Unless a schedule will give it one, that is its due time after the job's delay.
+    is_old: ColumnElement[bool] = instant.is_(None) & (first.job_due_at < cutoff - (spec.delay or timedelta(0)))
     if have_ended or not (spec.schedules_new_rows and (spec.repeat or spec.recurrence)):
-        is_late |= instant.is_(None) & (first.job_due_at < cutoff - (spec.delay or timedelta(0)))
-    counts, newest = select(func.count(), func.count(case((is_late, 1)))), None
+        is_late, is_old = is_late | is_old, false()
+    counts, newest = select(func.count(), func.count(case((is_late, 1))), func.count(case((is_old, 1)))), None
     if only_counts:
-        number, late = transaction.execute(counts).one()
+        number, late, unscheduled = transaction.execute(counts).one()
     else:
         found = counts.add_columns(func.max(case((is_late, func.coalesce(instant, first.job_due_at))))).subquery().c
-        number, late, newest = transaction.execute(select(found[0], found[1], Clamped(found[2]))).one()
-    return Backlog(number, Overdue(min(late, MOST_ROWS), newest))
+        number, late, unscheduled, newest = transaction.execute(select(*found[:3], Clamped(found[3]))).one()
+    return Backlog(number, Overdue(min(late, MOST_ROWS), newest), unscheduled)
+
+
+def _unscheduled(transaction: Transaction, queue: Queue, most: int, now: datetime, cutoff: datetime) -> list[Overdue]:
+    """The oldest new rows, by the first instants that a worker would give them. This asks the job's `recurrence`."""
+    table, c = queue.table, queue.table.c
+    new = select(*table.claim_columns).where(in_state(c, PENDING), *table.in_stage, c.job_scheduled_for.is_(None))
+    claims = [queue.to_claim(row, "", now) for row in transaction.execute(new.order_by(c.job_due_at).limit(most))]
+    decided = first_instants.decide_each(queue, claims, functools.partial(intent_times.first_instant, queue.spec))
+    return [Overdue(1, each.due_at) for each in decided if each.due_at and each.due_at < cutoff]
 
 
 def _records(transaction: Transaction, queue: Queue, cutoff: datetime) -> Overdue:
