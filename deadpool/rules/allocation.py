@@ -58,6 +58,8 @@ class DemandResult:
     claimed: int = 0
     lacks_slot: bool = False
     """Whether the job's `concurrency` has stopped it."""
+    parked: int = 0
+    """How many of its candidates were found behind another row of their stream."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,8 +71,10 @@ class ClaimResult:
     skipped: Sequence[Outcome] = ()
     unscheduled_since: datetime | None = None
     """The due time of the oldest candidate that is new and has not been given its first instant."""
-    parked: int = 0
-    """How many candidates were found behind another row of their stream."""
+
+    @property
+    def parked(self) -> int:
+        return sum(each.parked for each in self.by_demand.values())
 
 
 def has_decisions(request: ClaimRequest) -> bool:

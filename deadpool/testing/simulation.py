@@ -225,10 +225,10 @@ class Simulation:
             # No timer makes the worker poll. Instead it does so whenever anything may have changed.
             if ran or changed:
                 worker.inbox.send(PollRequested())
-            changed = False
             waits += [self._dispatch(), self._process.until_first_waking(self.now), worker.prober.until_next_step()]
+            changed = worker.inbox.has_messages  # The dispatcher itself has skipped, recovered or scheduled rows.
             has_hooks_to_run = any(runner.can_start_failure_hooks for runner in self._runners)
-            if not (ran or has_hooks_to_run or worker.inbox.has_messages) and min(waits) > 0:
+            if not (ran or has_hooks_to_run or changed) and min(waits) > 0:
                 return min(waits)
         raise RuntimeError(f"at {self.now}, work keeps falling due at once, so time cannot move on")
 

@@ -119,13 +119,14 @@ def test_a_row_that_has_absorbed_a_request_does_not_expire_by_its_own_time(simul
     assert [row.job_state for row in rows(engine, Message)] == ["done", "skipped"]
 
 
-def test_under_a_deadline_a_new_row_that_absorbs_a_request_still_waits_its_delay(simulate, engine):
-    sim = simulate(job := Send().using(deadline=Deadline(HOUR, expire=True), delay=HOUR))
+@pytest.mark.parametrize(("asked_at", "runs_at"), [(0.5, 2), (1.5, 2), (2.5, 2.5)])
+def test_under_a_deadline_a_new_row_that_absorbs_a_request_waits_its_delay_once(simulate, engine, asked_at, runs_at):
+    sim = simulate(job := Send().using(deadline=Deadline(HOUR, expire=True), delay=2 * HOUR))
     add(engine, Message, account=1)
-    sim.outage(MINUTE)
+    sim.outage(asked_at * HOUR)
     sim.pool.rerun(job, 1)
-    sim.advance(2 * HOUR)
-    assert job.sent == [(1, 1)]
+    sim.advance(5 * HOUR)
+    assert job.sent == [(1, runs_at)]
 
 
 @pytest.mark.parametrize("is_paused", [False, True])

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from deadpool import AtMost, Deadpool, IntentJob, Job, Priority, Quota, Rate, Snooze
-from tests.business.shop import Send
+from deadpool import AtMost, Deadpool, IntentJob, Job, Priority, Quota, Rate, Snooze, Stage
+from tests.business.shop import Entry, Send, add_rows
 from tests.support.app import Message, Task, add, states
 from tests.support.scripted import Blocking, Each, Scripted
 from tests.support.waiting import DAY, HOUR, MINUTE, PATIENCE, START, reaches, seconds, until
@@ -122,7 +122,45 @@ def test_weights_hold_under_an_at_most_that_only_rows_waiting_for_a_thread_would
     assert 3.6 <= shares[1] / shares[0] <= 4.4 and len(job.sent) >= 8 * 10 / 0.125
 
 
-def test_nor_do_rows_that_wait_for_their_outcome_to_be_written_cut_a_turn_short(make_pool, engine):
+class CheckByPlan(IntentJob[Entry]):
+    stage, __init__, perform = Stage("check"), Send.__init__, Send.perform
+
+    def quota(self, tenant, session):
+        return Quota(weight=4 if tenant == 1 else 1)
+
+
+def add_books(engine, account, books, count):
+    entries = ({"id": f"{account} {n}", "book": f"{account} {n % books}", "position": n} for n in range(count))
+    add_rows(engine, Entry, *(each | {"account": account} for each in entries))
+
+
+def test_weights_hold_among_streams(simulate, shop):
+    sim = simulate(job := CheckByPlan(lambda entry, run: run.sleep(0.125)))
+    for account in (2, 1):
+        add_books(shop, account, 20, 400)
+    sim.advance(seconds(5))
+    shares = Counter(account for account, _ in job.sent[100:400])
+    assert 3.6 <= shares[1] / shares[2] <= 4.4 and len(job.sent) >= 5 * 10 / 0.125
+
+
+def test_a_heavy_tenant_with_few_streams_leaves_the_other_threads_to_others(simulate, shop):
+    sim = simulate(job := CheckByPlan(lambda entry, run: run.sleep(0.125)))
+    add_books(shop, 1, 2, 100)
+    add_books(shop, 2, 20, 200)
+    sim.advance(seconds(2))
+    assert len(job.sent) >= 2 * 10 / 0.125
+
+
+def test_a_heavy_tenants_one_long_stream_does_not_set_the_pace_for_others(simulate, shop):
+    sim = simulate(job := CheckByPlan(lambda entry, run: entry.id == "1 100" and run.sleep(60)))
+    add_books(shop, 2, 600, 600)
+    sim.outage(MINUTE)
+    add_books(shop, 1, 1, 3000)
+    sim.advance(seconds(0))
+    assert len(job.sent) == 701 and Counter(account for account, _ in job.sent[:650])[2] == 600
+
+
+def test_rows_that_wait_for_their_outcome_to_be_written_do_not_cut_a_turn_short(make_pool, engine):
     for account in (2, 1):
         add(engine, Message, 200, account=account)
     make_pool(job := Capped(), threads=1).drain()

@@ -192,6 +192,14 @@ def test_expired_rows_are_skipped_and_use_up_no_rate(simulate, engine):
     assert (sim.pool.get(job, 1).reason, overdue(sim)) == ("expired", 0)
 
 
+def test_a_simulation_wakes_for_a_fresh_row_that_got_its_instant_together_with_an_expired_one(simulate, engine):
+    sim = simulate(job := Each().using(deadline=EXPIRING, delay=10 * MINUTE))
+    add(engine, Task, job_due_at=START - 2 * HOUR)
+    add(engine, Task)
+    sim.advance(3 * HOUR)
+    assert job.seen == [2]
+
+
 def test_a_row_that_expires_while_it_waits_for_a_thread_is_skipped(simulate, engine):
     sim = simulate(job := Each(lambda task, run: run.sleep(7200)).using(deadline=EXPIRING, timeout=None))
     add(engine, Task, 11)

@@ -42,6 +42,8 @@ class Fared(NamedTuple):
     needs_upkeep: bool = False
     """Whether more is to be done to its rows, even if it has no room to claim any."""
     lacks_slot: bool = False
+    most_parked: Demand | None = None
+    """The tenant whose candidates were most often behind another row of their stream, if that was more than not."""
 
 
 class Claimer:
@@ -202,7 +204,8 @@ class Claimer:
             return by_job
         fared = by_job[first]
         # With no claim to park them, rows that are behind another would count as lag.
-        if (fared.needs_upkeep or not fared.got_attempts) and first.queue.streams.park_ahead():
+        is_idle = not (fared.got_attempts or first.line.waiting)
+        if (fared.needs_upkeep or is_idle) and first.queue.streams.park_ahead(fared.most_parked):
             return {first: fared._replace(has_more=True, may_leave_due_rows=True, needs_upkeep=True)}
         return {first: fared._replace(needs_upkeep=False)}
 
@@ -239,17 +242,21 @@ class Claimer:
         result, got_any = self._claim(job, demands, rows, attempts, False) if demands else (NOTHING_CLAIMED, False)
         idle_rows = (claim for each in earlier if not each.is_running for claim in each.claims)
         with_idle_rows = {job.queue.stored_tenant(each.tenant) for each in idle_rows}
-        has_more, fared = rotation.note(result.by_demand, got_any, with_idle_rows), result.by_demand.values()
+        rows_wait = len(job.line.waiting) + len(job.runner.places.holders) > job.runner.places.size
+        has_more = rotation.note(result.by_demand, got_any, with_idle_rows, rows_wait=rows_wait)
+        fared = result.by_demand.values()
         free_at = min(filter(None, (*(each.free_at for each in fared), rotation.first_free_at())), default=None)
         blocked = any(each.blocked for each in fared)
+        crowded = {demand: each.parked for demand, each in result.by_demand.items() if each.parked > each.claimed}
         return Fared(
             bool(result.attempts),
             has_more,
             blocked,
             free_at,
             self._may_leave_due_rows(job, got_any),
-            result.parked > len(result.attempts),
+            bool(crowded),
             any(each.lacks_slot for each in fared),
+            max(crowded, key=crowded.__getitem__, default=None),
         )
 
     def _may_leave_due_rows(self, job: JobState, got_any: bool) -> bool:

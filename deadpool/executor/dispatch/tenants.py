@@ -59,13 +59,19 @@ class TenantRotation:
     def has_weights(self) -> bool:
         return bool(self._turn_left)
 
-    def note(self, results: Mapping[Demand, DemandResult], got_any: bool, with_idle_rows: Container[Any]) -> bool:
+    def note(
+        self, results: Mapping[Demand, DemandResult], got_any: bool, with_idle_rows: Container[Any], *, rows_wait: bool
+    ) -> bool:
         """Take in how a claim went. Returns False if the job is at its limit, or a whole lap has got nothing.
 
         `with_idle_rows` has the tenants of this worker's earlier rows that wait for a thread, or have ended since.
+        `rows_wait` says whether the job has more rows in line than there are free threads.
         """
         if self.has_weights:
-            results = {each: self._count_against_turn(each, fared, with_idle_rows) for each, fared in results.items()}
+            results = {
+                each: self._count_against_turn(each, fared, each.tenant in with_idle_rows, rows_wait)
+                for each, fared in results.items()
+            }
         unfinished = {demand.tenant: fared for demand, fared in results.items() if fared.has_more or fared.job_is_full}
         self._next_up.extendleft(tenant for tenant, fared in reversed(unfinished.items()) if not fared.had_turn)
         self._had_more.update({tenant: None for tenant, fared in unfinished.items() if fared.had_turn})
@@ -96,16 +102,21 @@ class TenantRotation:
             self._rows_for_each_weight = max(1, min(2 * self._rows_for_each_weight, rows // in_a_claim))
             self._turn_left = {tenant: weight * self._rows_for_each_weight for tenant, weight in weights.items()}
 
-    def _count_against_turn(self, demand: Demand, fared: DemandResult, with_idle_rows: Container[Any]) -> DemandResult:
+    def _count_against_turn(
+        self, demand: Demand, fared: DemandResult, has_idle_rows: bool, rows_wait: bool
+    ) -> DemandResult:
         """A tenant has not had its turn until it has had all the rows that its weight gives it."""
         self._turn_left[demand.tenant] = left = self._turn_left[demand.tenant] - fared.claimed
-        # Claimed rows that are not running count against `at_most` too. If they ended a heavy tenant's turn, every
-        # tenant would get the same share. So that tenant keeps its turn, as it does when the whole job is full.
-        if left > 0 and demand.weight > 1 and fared.blocked and not (fared.free_at or fared.job_is_full):
-            fared = replace(fared, has_more=fared.claimed > 0, job_is_full=demand.tenant in with_idle_rows)
+        is_at_most = fared.blocked and not (fared.free_at or fared.job_is_full)
+        is_out_of_streams = self._spec.streams and rows_wait and not (fared.has_more or fared.blocked)
+        # Claimed rows that are not running count against `at_most`, and hold their streams. If they ended a heavy
+        # tenant's turn, every tenant would get the same share. So it keeps its turn, as when the whole job is full.
+        if left > 0 and demand.weight > 1 and (is_at_most or is_out_of_streams):
+            had_turn = fared.had_turn and not has_idle_rows
+            fared = replace(fared, has_more=fared.claimed > 0, job_is_full=has_idle_rows, had_turn=had_turn)
         if fared.job_is_full:
             self._rows_for_each_weight = 1
-        return replace(fared, had_turn=left <= 0 or (fared.had_turn and not fared.claimed))
+        return replace(fared, had_turn=left <= 0 or (fared.had_turn and not (fared.claimed or fared.parked)))
 
     def _read_next_page(self) -> None:
         page = self._queue.due_tenants(self._next_page_after)

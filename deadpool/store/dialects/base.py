@@ -141,7 +141,10 @@ class Dialect:
         return drivers.socket_closer(driver, native)
 
     async def wait_until_idle(self, native: Any) -> None:
-        """Wait for a statement whose task was cancelled, if it could not be cut once its connection is closing."""
+        """Before an async driver's connection is closed, wait for any statement that a cancelled task has left.
+
+        This is needed only without `may_cut_while_closing`, so that the statement can still be cut meanwhile.
+        """
 
     def identify_backend(self, driver: str, raw: Any, native: Any) -> Backend | None:
         """Ask a new connection which backend it has, if there is a server."""

@@ -151,7 +151,7 @@ class Mysql(Dialect):
             bounds = select(func.count(), func.min(first.dp_id), func.max(first.dp_id), func.max(first.dp_due_at))
             number, low, high, latest = connection.execute(bounds).one()
             if number and high - low < IDS_FOR_EACH_ROW * number:
-                # Inside a CASE, so that the planner cannot choose the other index.
+                # Inside a CASE, so that the planner cannot choose the other index. Later rows would only cost time.
                 is_wanted = case((due_at > latest, 0), (rows.whereclause, 1)) == 1
                 return select(*rows.selected_columns).where(id.between(low, high), is_wanted)
         found = rows.with_only_columns(id.label("dp_id")).subquery()

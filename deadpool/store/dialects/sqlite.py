@@ -63,8 +63,8 @@ class Sqlite(Dialect):
             try:
                 native.rollback()
             except native.OperationalError:
-                # While a result is half read, the interrupt stays in force and refuses ROLLBACK. But sqlite3 has
-                # this write in its cache, and a write that is interrupted ends its transaction.
+                # While a result is half read, the interrupt stays in force and refuses ROLLBACK. A write that is
+                # interrupted ends its transaction, and this one gets that far if sqlite3 still has it in its cache.
                 with suppress(native.OperationalError):
                     native.execute(_BEGIN_WRITING)
                 native.rollback()

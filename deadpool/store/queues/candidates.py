@@ -70,6 +70,15 @@ def read_with_heads(
     return {each: sorted([*due.get(each, ()), *heads], key=position)[:share] for each, share in shares.items()}, heads
 
 
+def due_for(transaction: Transaction, queue: "Queue", demand: Demand, most: int, now: datetime) -> Sequence[Record]:
+    """Lock one tenant's first due rows, whether or not the job finds them eligible."""
+    value = queue.split_value(demand)
+    query = (_of_null if value is None else _of_one)(queue, functools.partial(_due_rows, queue, None, (), True))
+    return queue.table.lock_first(
+        transaction, query, most, {"dp_now": now, "dp_job": queue.spec.name, "dp_split": value}
+    )
+
+
 def _lacks_only_due_time(queue: "Queue", request: ClaimRequest, head: Record) -> bool:
     """Whether this is a parked row that is known to meet every other condition of `_due_rows`, in the usual order."""
     if request.eligible is not None or request.order or queue.tenant_column is not None:

@@ -6,6 +6,7 @@ with SKIP LOCKED is not needed for that. It keeps workers from choosing the same
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +49,7 @@ def _in_steps(transaction: Transaction, queue: "Queue", request: ClaimRequest, e
     rows, parked = candidates.read_with_heads(transaction, queue, request, shares, heads.rows, now)
     offered = {demand: _as_claims(queue, request, found, now) for demand, found in rows.items()}
     waiting = set(queue.must_wait(transaction, list(itertools.chain(*offered.values())), heads.ids))
+    held_up = {demand: len(waiting.intersection(claims)) for demand, claims in offered.items()} if waiting else {}
     if waiting:
         offered = {demand: [each for each in claims if each not in waiting] for demand, claims in offered.items()}
     attempts = queue.choose(request, allowance, offered)
@@ -61,9 +63,11 @@ def _in_steps(transaction: Transaction, queue: "Queue", request: ClaimRequest, e
 
     limits.note_claimed(transaction, allowance, locked)
     results = allocation.results(request, allowance, shares, {demand: len(found) for demand, found in rows.items()})
+    if queue.streams:
+        results |= {demand: replace(results[demand], parked=count) for demand, count in held_up.items()}
     skipped = queue.skip_unclaimed(transaction, request, allowance, claims)
     unscheduled = [row.job_due_at for found in rows.values() for row in found if _is_unscheduled(queue, row)]
-    return ClaimResult(attempts, results, skipped, min(unscheduled, default=None), len(waiting) if queue.streams else 0)
+    return ClaimResult(attempts, results, skipped, min(unscheduled, default=None))
 
 
 def _is_unscheduled(queue: "Queue", row: Record) -> bool:

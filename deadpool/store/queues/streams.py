@@ -34,8 +34,7 @@ from deadpool.rules.limits import Demand
 from deadpool.rules.streams import PARKED_AFTER_MOVE_AT, PARKED_AT, PARKED_TIMES, Head, behind_another
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Query, Record, skipping_locked
-from deadpool.store.queues import limits
-from deadpool.store.queues.candidates import is_paused
+from deadpool.store.queues import candidates, limits
 from deadpool.store.queues.table import earliest, in_state, is_claimed
 
 if TYPE_CHECKING:
@@ -109,9 +108,12 @@ class StreamRows:
             transaction.execute(parking.values(job_due_at=due_at), ids)
         return behind
 
-    def park_ahead(self) -> bool:
-        """Park the rows that the coming claims would find behind another. Returns whether there may be more."""
-        return self._park_page(SMALL_PAGE) > SMALL_PAGE // 2 and self._park_page(LARGE_PAGE) > 0
+    def park_ahead(self, of: Demand | None = None) -> bool:
+        """Park the rows that the coming claims would find behind another. Returns whether there may be more.
+
+        With a tenant's demand, only its rows are read, since many rows of others may be due before them.
+        """
+        return self._park_page(SMALL_PAGE, of) > SMALL_PAGE // 2 and self._park_page(LARGE_PAGE, of) > 0
 
     def note_ended(self, outcomes: Sequence[Outcome]) -> None:
         """Note outcomes that have been committed, after which their streams may move on."""
@@ -205,7 +207,7 @@ class StreamRows:
             transaction.execute(self._streams_with_failed_rows, {"dp_streams": [*streams]}).scalars()
         )
 
-    def _park_page(self, size: int) -> int:
+    def _park_page(self, size: int, of: Demand | None) -> int:
         queue, table, c = self._queue, self._table, self._table.c
         due = select(*table.claim_columns).where(
             in_state(c, PENDING), *table.in_stage, c.job_due_at <= bindparam("dp_now")
@@ -214,7 +216,10 @@ class StreamRows:
 
         def write(transaction: Transaction) -> int:
             now = self._lock(transaction)
-            rows = table.lock_first(transaction, due, size, {"dp_now": now})
+            if of is None:
+                rows = table.lock_first(transaction, due, size, {"dp_now": now})
+            else:
+                rows = candidates.due_for(transaction, queue, of, size, now)
             scheduled = [row for row in rows if row.job_scheduled_for or not queue.spec.schedules_new_rows]
             claims = [queue.to_claim(row, "", now) for row in scheduled]
             streams = set(list(dict.fromkeys(each.stream for each in claims))[:STREAMS_AT_ONCE])
@@ -258,7 +263,7 @@ class StreamRows:
         The state is no condition, since the planner might then look among all the pending rows.
         """
         table, c = self._table, self._table.c
-        paused = is_paused(self._queue, literal(self._queue.spec.name)).label("dp_is_paused")
+        paused = candidates.is_paused(self._queue, literal(self._queue.spec.name)).label("dp_is_paused")
         is_due = in_state(c, PENDING), *table.in_stage, c.job_due_at <= bindparam("dp_now")
         any_due = earliest(c.job_due_at, *is_due).correlate(None).is_not(None).label("dp_any_row_is_due")
         return select(*table.claim_columns, c.job_state, paused, any_due).where(*table.in_stage)
