@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 import pytest
+from sqlalchemy import func, select
 
 from deadpool import AtMost, Deadpool, IntentJob, Job, Priority, Quota, Rate, Snooze, Stage
 from tests.business.shop import Entry, Send, add_rows
@@ -158,6 +159,19 @@ def test_a_heavy_tenants_one_long_stream_does_not_set_the_pace_for_others(simula
     add_books(shop, 1, 1, 3000)
     sim.advance(seconds(0))
     assert len(job.sent) == 701 and Counter(account for account, _ in job.sent[:650])[2] == 600
+
+
+def test_nor_does_another_tenant_wait_until_a_long_backlog_has_been_parked(simulate, shop):
+    def count_unparked(entry, run):
+        unparked.append(run.session.scalar(select(func.count()).where(Entry.account == 2, Entry.job_due_at <= START)))
+
+    unparked = []
+    sim = simulate(CheckByPlan(lambda entry, run: entry.id == "1 9" and count_unparked(entry, run)))
+    add_rows(shop, Entry, {"id": "head", "account": 2, "book": "2 0", "position": -1, "job_due_at": START + DAY})
+    add_books(shop, 2, 1, 12_000)
+    add_books(shop, 1, 10, 10)
+    sim.advance(seconds(0))
+    assert unparked[0] > 0
 
 
 def test_rows_that_wait_for_their_outcome_to_be_written_do_not_cut_a_turn_short(make_pool, engine):

@@ -1,6 +1,7 @@
 """`Deadline`: lateness is reported, with or without a worker, and may end a row."""
 
 import logging
+import threading
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -13,7 +14,7 @@ from tests.business.shop import Send
 from tests.periods.test_recurring import Renew, billed, on_record
 from tests.support.app import Message, Task, add, states
 from tests.support.scripted import Each, Scripted
-from tests.support.waiting import DAY, HOUR, MINUTE, START, until
+from tests.support.waiting import DAY, HOUR, MINUTE, PATIENCE, START, until
 
 EXPIRING = Deadline(HOUR, expire=True)
 
@@ -166,6 +167,24 @@ def test_a_row_that_has_not_been_given_its_first_instant_is_overdue_by_that(simu
     let_pass(2 * HOUR)
     assert overdue(sim) == 2
     assert any("2 not done within 1:00:00, the newest for 2030-01-08" in each for each in sim.pool.health().problems)
+
+
+def test_a_recurrence_that_hangs_does_not_keep_status_from_answering(make_pool, engine):
+    may_return, asked = threading.Event(), []
+
+    class Hangs(Send):
+        def recurrence(self, message):
+            asked.append(message.id)
+            assert message.id == 1 or may_return.wait(PATIENCE)
+            return Every(HOUR)
+
+    for days in (3, 2):
+        add(engine, Message, job_due_at=datetime.now(UTC) - days * DAY)
+    pool = make_pool(Hangs().using(deadline=Deadline(HOUR)))
+    until(lambda: pool.status()[0].overdue == 1 and 2 in asked)
+    assert any("Hangs is overdue" in each for each in pool.health().problems) and asked == [1, 2]
+    may_return.set()
+    until(lambda: pool.status()[0].overdue == 2)
 
 
 def test_with_no_worker_health_and_the_metrics_report_it(make_pool, engine):

@@ -43,7 +43,7 @@ class Fared(NamedTuple):
     """Whether more is to be done to its rows, even if it has no room to claim any."""
     lacks_slot: bool = False
     most_parked: Demand | None = None
-    """The tenant whose candidates were most often behind another row of their stream, if that was more than not."""
+    """Of the tenants that had more rows parked than claimed, the one that had most parked."""
 
 
 class Claimer:

@@ -116,7 +116,7 @@ class TenantRotation:
             fared = replace(fared, has_more=fared.claimed > 0, job_is_full=has_idle_rows, had_turn=had_turn)
         if fared.job_is_full:
             self._rows_for_each_weight = 1
-        return replace(fared, had_turn=left <= 0 or (fared.had_turn and not (fared.claimed or fared.parked)))
+        return replace(fared, had_turn=left <= 0 or (fared.had_turn and not fared.claimed))
 
     def _read_next_page(self) -> None:
         page = self._queue.due_tenants(self._next_page_after)

@@ -1,6 +1,5 @@
 """Works out from the tables how much of a job's work is past its deadline, so that no worker need be alive to say."""
 
-import functools
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -9,18 +8,17 @@ from sqlalchemy import ColumnElement, case, false, func, select
 from deadpool.model.column_types import Clamped
 from deadpool.model.intent import DONE, FAILED, PENDING, RUNNING, SKIPPED
 from deadpool.model.spec import Spec
-from deadpool.rules import deadlines, intent_times
+from deadpool.rules import deadlines
 from deadpool.rules.deadlines import LATE_REASONS, Overdue
 from deadpool.rules.planning import Plan
+from deadpool.store.admin.unscheduled import first_instants_of_oldest
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Query
-from deadpool.store.queues import first_instants
 from deadpool.store.queues.queue import Queue
 from deadpool.store.queues.table import in_state
 
 MOST_ROWS = 100_000
 MOST_INSTANTS = 1000
-MOST_UNSCHEDULED = 200
 
 
 class Backlog(NamedTuple):
@@ -55,7 +53,7 @@ def find(transaction: Transaction, queue: Queue, plan: Plan | None, backlog: Bac
     running = _late_among(transaction, spec, _times_of(queue, RUNNING).limit(MOST_ROWS), cutoff)
     parts = [backlog.overdue, running.overdue]
     if backlog.unscheduled:
-        parts += _unscheduled(transaction, queue, min(backlog.unscheduled, MOST_UNSCHEDULED), now, cutoff)
+        parts += [Overdue(1, at) for at in first_instants_of_oldest(queue, backlog.unscheduled) if at < cutoff]
     if spec.recurrence:
         failed = _late_among(transaction, spec, _times_of(queue, FAILED).limit(MOST_ROWS), cutoff, have_ended=True)
         parts += [failed.overdue, _records(transaction, queue, cutoff)]
@@ -91,15 +89,6 @@ def _late_among(
         found = counts.add_columns(func.max(case((is_late, func.coalesce(instant, first.job_due_at))))).subquery().c
         number, late, unscheduled, newest = transaction.execute(select(*found[:3], Clamped(found[3]))).one()
     return Backlog(number, Overdue(min(late, MOST_ROWS), newest), unscheduled)
-
-
-def _unscheduled(transaction: Transaction, queue: Queue, most: int, now: datetime, cutoff: datetime) -> list[Overdue]:
-    """The oldest new rows, by the first instants that a worker would give them. This asks the job's `recurrence`."""
-    table, c = queue.table, queue.table.c
-    new = select(*table.claim_columns).where(in_state(c, PENDING), *table.in_stage, c.job_scheduled_for.is_(None))
-    claims = [queue.to_claim(row, "", now) for row in transaction.execute(new.order_by(c.job_due_at).limit(most))]
-    decided = first_instants.decide_each(queue, claims, functools.partial(intent_times.first_instant, queue.spec))
-    return [Overdue(1, each.due_at) for each in decided if each.due_at and each.due_at < cutoff]
 
 
 def _records(transaction: Transaction, queue: Queue, cutoff: datetime) -> Overdue:

@@ -1,0 +1,58 @@
+"""Works out the first instants of new rows that no worker has seen, so that they can count as overdue.
+
+That calls the job's `recurrence`, which may be slow or hang. So it is done on a thread, and callers wait only so long.
+"""
+
+import threading
+import time
+import weakref
+from contextlib import suppress
+from datetime import datetime
+
+from sqlalchemy import select
+from sqlalchemy.exc import DBAPIError
+
+from deadpool.model.intent import PENDING
+from deadpool.rules import intent_times
+from deadpool.store.queues import first_instants
+from deadpool.store.queues.queue import Queue
+from deadpool.store.queues.table import in_state
+
+MOST_ROWS = 200
+LONGEST_WAIT = 2.0
+
+
+class _Search(threading.Thread):
+    def __init__(self, queue: Queue, rows: int) -> None:
+        self.found: list[datetime] = []
+        self.waited_for_until = time.monotonic() + LONGEST_WAIT
+        super().__init__(target=_find, args=(queue, rows, self.found), name="deadpool-unscheduled", daemon=True)
+
+
+_latest_search: weakref.WeakKeyDictionary[Queue, _Search] = weakref.WeakKeyDictionary()
+
+
+def first_instants_of_oldest(queue: Queue, rows: int) -> list[datetime]:
+    """As many as are known in time. Callers share a search that is under way, so one that hangs costs one thread."""
+    search = _latest_search.get(queue)
+    if search is None or not search.is_alive():
+        search = _Search(queue, min(rows, MOST_ROWS))
+        if queue.database.is_simulated:  # Its connection may be the test's own.
+            search.run()
+            return search.found
+        search.start()
+        _latest_search[queue] = search
+    search.join(max(0, search.waited_for_until - time.monotonic()))
+    return search.found.copy()
+
+
+def _find(queue: Queue, rows: int, found: list[datetime]) -> None:
+    table, c, now = queue.table, queue.table.c, queue.database.clock.now()
+    new = select(*table.claim_columns).where(in_state(c, PENDING), *table.in_stage, c.job_scheduled_for.is_(None))
+    oldest = new.order_by(c.job_due_at).limit(rows)
+    with suppress(DBAPIError):  # The caller's own statements report trouble with the database.
+        claims = [queue.to_claim(row, "", now) for row in queue.database.read(lambda each: each.execute(oldest).all())]
+        with first_instants.loaded(queue, claims) as unreadable:
+            for claim in claims:
+                if claim not in unreadable and (instant := intent_times.first_instant(queue.spec, claim).due_at):
+                    found.append(instant)
