@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from sqlalchemy import create_engine, update
@@ -13,7 +15,7 @@ from tests.business.shop import Deliver, Index, Invoice, Reindex, Send, Step, ad
 from tests.support.app import Message, Task, add, effects, rows, states
 from tests.support.databases import async_url
 from tests.support.scripted import Each, Scripted, write
-from tests.support.waiting import HOUR, MINUTE, START, seconds, until
+from tests.support.waiting import HOUR, MINUTE, PATIENCE, START, seconds, until
 
 
 class Noting(Each):
@@ -356,6 +358,19 @@ def test_duplicates_that_were_committed_before_the_claim_run_once_with_several_w
     pool.resume(Reindex)
     until(lambda: not (pool.status()[0].pending or pool.status()[0].running))
     assert sorted(map(int, effects(engine))) == list(range(50))
+
+
+def test_submits_that_race_from_many_threads_all_succeed_and_run_once(make_pool, engine):
+    def submit(_):
+        together.wait(PATIENCE)
+        return pool.submit(Reindex, {"document": 1})
+
+    (pool := make_pool(Reindex())).migrate()
+    together = threading.Barrier(8)
+    with ThreadPoolExecutor(8) as threads:
+        assert len(set(threads.map(submit, range(8)))) == 8
+    pool.drain()
+    assert effects(engine) == ["1"]
 
 
 @pytest.mark.parametrize("kind", ["postgres", "mysql"], indirect=True)

@@ -218,6 +218,36 @@ def test_a_row_that_commits_late_still_runs_and_never_beside_another(make_pool, 
     assert job.seen == [2, 1, 3]
 
 
+@pytest.mark.parametrize("skip_failed", [False, True])
+@pytest.mark.parametrize("statement", range(4))
+def test_an_operators_retry_that_begins_during_the_next_rows_claim(make_pool, shop, skip_failed, statement):
+    """On SQLite the retry has to wait for the claim's write lock."""
+
+    def retry_meanwhile(connection, cursor, sql, *_):
+        if threading.current_thread().name == "deadpool-bulkhead" and ("deadpool_limits" in sql or sent):
+            sent.append(sql)
+            if len(sent) == statement + 1:
+                retrying.start()
+                retrying.join(0.2)
+
+    sent, overlaps = [], []
+    job = Deliver(lambda row, run: overlaps.append(states(shop, Delivery)["running"]))
+    job = job.using(streams=Streams(skip_failed=skip_failed))
+    add_rows(shop, Delivery, {"endpoint": 1, "job_state": "failed", "job_finished_at": START})
+    pool, retrying = make_pool(job, poll=HOUR), threading.Thread(target=make_pool(job).retry, args=(job, 1))
+    pool.start(), pool.drain()
+    deliver_to(shop, 1)
+    event.listen(Engine, "before_cursor_execute", retry_meanwhile)
+    try:
+        pool.drain()
+        retrying.join()
+        pool.drain()
+        pool.stop()
+    finally:
+        event.remove(Engine, "before_cursor_execute", retry_meanwhile)
+    assert overlaps == [1, 1] and (job.seen == [1, 2] or skip_failed)
+
+
 @on_servers
 @pytest.mark.parametrize("skip_failed", [False, True])
 @pytest.mark.parametrize("statement", range(6))
