@@ -23,7 +23,7 @@ def after_request(
         if instant is None or instant >= now:
             return None
         if instant >= now - spec.expires_after:
-            # It could expire right after this request. With its due time moved, it counts as asked for, and does not.
+            # The row could expire right after this request. A row whose due time differs from its instant never does.
             return Position(instant, instant - TICK)
     assert row.due_at is not None
     if is_pending and now + (spec.delay or timedelta(0)) < row.due_at and row.due_at not in PARKED_TIMES:

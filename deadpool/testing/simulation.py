@@ -105,7 +105,7 @@ class Simulation:
         for rotation in self._worker.dispatcher.claimer.rotations.values():
             rotation.forget_quotas()
         self._worker.dispatcher.sweep_all_streams()
-        self._new_intents.move_to_virtual_time()  # Or they could be taken for overdue.
+        self._new_intents.move_to_virtual_time()  # With their real due times, new rows could count as overdue.
         while True:
             self._worker.deadlines.step()
             wait = self._settle()

@@ -189,6 +189,7 @@ class Attempt:
             return True
 
     def note_left_out(self, ids: Collection[object]) -> None:
+        """Hear which rows the batch will run without. A child passes that on to the worker."""
         self.left_out = ids
 
     def note_backend(self, backend: Backend | None) -> None:

@@ -27,7 +27,7 @@ class Backlog(NamedTuple):
     number: int
     overdue: Overdue
     unscheduled: int
-    """How many are old enough to be late, but have yet to be given a first instant by a schedule."""
+    """How many of the rows are old enough to be late, but have not been given their first instant."""
 
 
 def backlog(

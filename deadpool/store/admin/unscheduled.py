@@ -23,6 +23,8 @@ LONGEST_WAIT = 2.0
 
 
 class _Search(threading.Thread):
+    """The thread that works out one job's first instants. It adds each to `found` as soon as it has it."""
+
     def __init__(self, queue: Queue, rows: int) -> None:
         self.found: list[datetime] = []
         self.waited_for_until = time.monotonic() + LONGEST_WAIT
@@ -33,7 +35,10 @@ _latest_search: weakref.WeakKeyDictionary[Queue, _Search] = weakref.WeakKeyDicti
 
 
 def first_instants_of_oldest(queue: Queue, rows: int) -> list[datetime]:
-    """As many as are known in time. Callers share a search that is under way, so one that hangs costs one thread."""
+    """The first instants of the job's oldest new rows: as many as can be worked out within `LONGEST_WAIT`.
+
+    Callers share a search that is under way, so a `recurrence` that hangs costs one thread.
+    """
     search = _latest_search.get(queue)
     if search is None or not search.is_alive():
         search = _Search(queue, min(rows, MOST_ROWS))

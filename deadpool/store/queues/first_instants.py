@@ -31,7 +31,7 @@ def schedule_new_rows(queue: "Queue", since: datetime, decide: Decide) -> list[O
     table, now = queue.table, queue.database.clock.now()
     claims = queue.database.write(lambda transaction: _read_new(transaction, queue, since, now))
     decided = decide_each(queue, claims, decide)
-    # With an instant, the worker of an earlier stage would make the row pass for one that has started.
+    # The row still names the worker of its earlier stage. Once it has an instant, `has_started` would be true of it.
     unstarted = {"job_worker": None} if queue.spec.stage else {}
 
     def write_unchanged(transaction: Transaction) -> list[Outcome]:
