@@ -101,17 +101,21 @@ def test_a_commit_that_loses_to_a_lock_is_not_the_jobs_failure(make_pool, engine
     }
 
     def work(session):
-        session.execute(text(impatient[kind]))
         if job.calls == 1:
+            session.execute(text(impatient[kind]))
             other.execute(update(Effect).values(what="locked"))
+        else:  # Otherwise the row could spend all its recoveries before the lock is released.
+            assert released.wait(PATIENCE)
         session.get(Effect, 1).what = "mine"
 
     with engine.begin() as connection:
         write(connection)
+    released = threading.Event()
     with engine.connect() as other, make_pool(job := job_class(work), **through()) as pool:
         id = pool.submit(job)
-        until(lambda: pool.get(job, id).attempts[1:] or any("cannot commit" in each for each in pool.health().problems))
+        until(lambda: job.calls > 1 or any("cannot commit" in each for each in pool.health().problems))
         other.rollback()
+        released.set()
         reaches(pool, job, id, "done")
     assert effects(engine) == ["mine"] and job.calls > 1
 
