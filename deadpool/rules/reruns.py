@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from deadpool.model.claim import Claim, Position
 from deadpool.model.spec import Spec
+from deadpool.rules.deadlines import has_expired
 from deadpool.rules.intent_times import afresh, first_instant
 from deadpool.rules.streams import PARKED_AT, PARKED_TIMES
 from deadpool.schedules.instants import TICK
@@ -22,7 +23,7 @@ def after_request(
         instant = row.scheduled_for if has_instant or not spec.schedules_new_rows else first_instant(spec, row).due_at
         if instant is None or instant >= now:
             return None
-        if instant >= now - spec.expires_after:
+        if not has_expired(spec, replace(row, scheduled_for=instant, due_at=instant), now):
             # The row could expire right after this request. A row whose due time differs from its instant never does.
             return Position(instant, instant - TICK)
     assert row.due_at is not None

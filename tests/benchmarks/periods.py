@@ -20,7 +20,8 @@ BACKLOGS = {
     "on time": (HOUR,),
     "overdue": (DAY,),
     "overdue and scattered": (DAY, True),
-    "the same, with the index for deadlines": (DAY, True, True),
+    "all pending, recurring, overdue and scattered": (DAY, True, True),
+    "the same, with the index for deadlines": (DAY, True, True, True),
 }
 
 
@@ -54,11 +55,11 @@ def outage(url, rows):
     return seconds, memory
 
 
-def status(url, late_by, is_scattered=False, has_index=False):
-    """Half of the rows are done, and half have been due for this long: in the order of their ids, or not."""
-    engine, now = application(url), datetime.now(UTC)
-    fill(engine, Task, 500_000, job_state="done", job_finished_at=now - DAY)
-    fill(engine, Task, 500_000, job_due_at=now - late_by, job_scheduled_for=now - late_by)
+def status(url, late_by, is_scattered=False, all_recur=False, has_index=False):
+    """Half of the rows, or all, have been due for this long: in the order of their ids, or not. The rest are done."""
+    engine, now, done = application(url), datetime.now(UTC), 0 if all_recur else 500_000
+    fill(engine, Task, done, job_state="done", job_finished_at=now - DAY)
+    fill(engine, Task, 1_000_000 - done, job_due_at=now - late_by, job_scheduled_for=now - late_by)
     with engine.begin() as connection:
         if is_scattered:  # Each of a hundred due times has its rows all over the table.
             times = {n: literal(now - late_by - n * MINUTE, Task.job_due_at.type) for n in range(100)}
@@ -68,7 +69,7 @@ def status(url, late_by, is_scattered=False, has_index=False):
             Index("ix_tasks_job_deadline", Task.job_state, Task.job_due_at, Task.job_scheduled_for).create(connection)
     analyze(engine, Task.__tablename__)
     logging.getLogger("deadpool").addHandler(logging.NullHandler())  # On MariaDB, it asks for the index.
-    pool = Deadpool(url, [EachRow().using(deadline=Deadline(timedelta(hours=4)))])
+    pool = Deadpool(url, [(Renew(now) if all_recur else EachRow()).using(deadline=Deadline(timedelta(hours=4)))])
     assert bool(pool.status()[0].overdue) == (late_by == DAY)
     return statistics.median(repeat(pool.status, number=1, repeat=15)) * 1000
 

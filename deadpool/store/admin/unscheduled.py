@@ -9,14 +9,11 @@ import weakref
 from contextlib import suppress
 from datetime import datetime
 
-from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError
 
-from deadpool.model.intent import PENDING
 from deadpool.rules import intent_times
 from deadpool.store.queues import first_instants
 from deadpool.store.queues.queue import Queue
-from deadpool.store.queues.table import in_state
 
 MOST_ROWS = 200
 LONGEST_WAIT = 2.0
@@ -52,9 +49,7 @@ def first_instants_of_oldest(queue: Queue, rows: int) -> list[datetime]:
 
 
 def _find(queue: Queue, rows: int, found: list[datetime]) -> None:
-    table, c, now = queue.table, queue.table.c, queue.database.clock.now()
-    new = select(*table.claim_columns).where(in_state(c, PENDING), *table.in_stage, c.job_scheduled_for.is_(None))
-    oldest = new.order_by(c.job_due_at).limit(rows)
+    oldest, now = first_instants.new_rows(queue.table).limit(rows), queue.database.clock.now()
     with suppress(DBAPIError):  # The caller's own statements report trouble with the database.
         claims = [queue.to_claim(row, "", now) for row in queue.database.read(lambda each: each.execute(oldest).all())]
         with first_instants.loaded(queue, claims) as unreadable:

@@ -49,8 +49,9 @@ def _in_steps(transaction: Transaction, queue: "Queue", request: ClaimRequest, e
     rows, parked = candidates.read_with_heads(transaction, queue, request, shares, heads.rows, now)
     offered = {demand: _as_claims(queue, request, found, now) for demand, found in rows.items()}
     waiting = set(queue.must_wait(transaction, list(itertools.chain(*offered.values())), heads.ids))
-    held_up = {demand: len(waiting.intersection(claims)) for demand, claims in offered.items()} if waiting else {}
+    held_up = {}
     if waiting:
+        held_up = {demand: len(waiting.intersection(claims)) for demand, claims in offered.items()}
         offered = {demand: [each for each in claims if each not in waiting] for demand, claims in offered.items()}
     attempts = queue.choose(request, allowance, offered)
     claims = list(itertools.chain.from_iterable(attempts))

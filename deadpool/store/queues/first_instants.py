@@ -14,10 +14,11 @@ from deadpool.model.column_types import EARLIEST
 from deadpool.model.intent import PENDING
 from deadpool.rules.failures import failed
 from deadpool.store.db.transaction import Transaction
+from deadpool.store.dialects.base import Query
 from deadpool.store.queues import instant_records, outcomes
 from deadpool.store.queues.grouped_updates import Group, update_groups
 from deadpool.store.queues.session import RunSession
-from deadpool.store.queues.table import in_state
+from deadpool.store.queues.table import QueueTable, in_state
 
 if TYPE_CHECKING:
     from deadpool.store.queues.queue import Queue
@@ -49,6 +50,13 @@ def schedule_new_rows(queue: "Queue", since: datetime, decide: Decide) -> list[O
         return unchanged
 
     return queue.database.write(write_unchanged) if claims else []
+
+
+def new_rows(table: QueueTable) -> Query:
+    """The pending rows that have no instant yet, oldest first."""
+    c = table.c
+    new = select(*table.claim_columns).where(in_state(c, PENDING), *table.in_stage, c.job_scheduled_for.is_(None))
+    return new.order_by(c.job_due_at)
 
 
 def decide_each(queue: "Queue", claims: list[Claim], decide: Decide) -> list[Outcome]:
@@ -96,12 +104,10 @@ def write(
 
 def _read_new(transaction: Transaction, queue: "Queue", since: datetime, now: datetime) -> list[Claim]:
     table, c = queue.table, queue.table.c
-    new = select(*table.claim_columns).where(
-        in_state(c, PENDING), *table.in_stage, c.job_scheduled_for.is_(None), c.job_due_at <= now
-    )
+    new = new_rows(table).where(c.job_due_at <= now)
     if since > EARLIEST:
         new = new.where(c.job_due_at >= since)
-    rows = transaction.execute(new.order_by(c.job_due_at).limit(max(queue.spec.batch_size, FEWEST_IN_A_BATCH))).all()
+    rows = transaction.execute(new.limit(max(queue.spec.batch_size, FEWEST_IN_A_BATCH))).all()
     claims = [queue.to_claim(row, "", now) for row in rows]
     if queue.spec.recurrence and (inserted := [claim for claim in claims if not claim.version]):
         instant_records.forget_markers(transaction, queue, inserted)

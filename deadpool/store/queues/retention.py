@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from sqlalchemy import delete, exists, select, tuple_
 
 from deadpool.grouping import grouped
+from deadpool.model.column_types import Rare
 from deadpool.model.intent import CANCELLED, DONE, ENDED, SKIPPED
 from deadpool.model.policies import MOST_AT_ONCE
 from deadpool.model.validation import require_finished
@@ -52,7 +53,7 @@ def prune_intents(queue: "IntentQueue", keep: timedelta, undeletable: Undeletabl
     for id in [id for id, (until, _) in undeletable.items() if until <= now or len(undeletable) >= MOST_AT_ONCE]:
         del undeletable[id]
     old = select(*table.claim_columns).where(
-        in_state(c, DONE, SKIPPED, CANCELLED), *table.in_stage, c.job_finished_at < now - keep
+        Rare(in_state(c, DONE, SKIPPED, CANCELLED)), *table.in_stage, c.job_finished_at < now - keep
     )
     first = old.where(table.id.not_in(list(undeletable))).limit(BATCH)
     ids = database.read(lambda transaction: transaction.execute(first).scalars().all())

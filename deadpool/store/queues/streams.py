@@ -209,14 +209,12 @@ class StreamRows:
 
     def _park_page(self, size: int, of: Demand | None) -> int:
         queue, table, c = self._queue, self._table, self._table.c
-        due = select(*table.claim_columns).where(
-            in_state(c, PENDING), *table.in_stage, c.job_due_at <= bindparam("dp_now")
-        )
-        due = due.order_by(c.job_due_at)
 
         def write(transaction: Transaction) -> int:
             now = self._lock(transaction)
             if of is None:
+                is_due = in_state(c, PENDING), *table.in_stage, c.job_due_at <= bindparam("dp_now")
+                due = select(*table.claim_columns).where(*is_due).order_by(c.job_due_at)
                 rows = table.lock_first(transaction, due, size, {"dp_now": now})
             else:
                 rows = candidates.due_for(transaction, queue, of, size, now)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from operator import attrgetter, itemgetter
-from typing import Any, cast
+from typing import Any
 
 from sqlalchemy import (
     Column,
@@ -24,13 +24,14 @@ from sqlalchemy.sql import Executable
 from deadpool.grouping import grouped
 from deadpool.model.claim import Claim
 from deadpool.model.column_types import Clamped, Rare
-from deadpool.model.intent import CANCELLED, RUNNING
+from deadpool.model.intent import CANCELLED, FAILED, RUNNING, SKIPPED
 from deadpool.store.db.transaction import Transaction, shared_id
 from deadpool.store.dialects import Dialect
 from deadpool.store.dialects.base import Query, Record, skipping_locked
 
 BY_DUE_TIME_AND_ID = itemgetter(5, 0)
 """For rows of `claim_columns`. By position, which is far quicker than by name."""
+RARE_STATES = frozenset({RUNNING, FAILED, SKIPPED, CANCELLED})
 
 
 class QueueTable:
@@ -128,13 +129,14 @@ def guard_parameters(claims: Iterable[Claim]) -> list[dict[str, Any]]:
 def in_state(columns: Any, *states: str) -> ColumnElement[bool]:
     # Spelt out, not bound, or a partial index could not serve a prepared statement.
     names: list[ColumnElement[str]] = [literal_column(f"'{state}'") for state in states]
-    return cast(ColumnElement[bool], columns.job_state.in_(names) if names[1:] else columns.job_state == names[0])
+    condition: ColumnElement[bool] = columns.job_state.in_(names) if names[1:] else columns.job_state == names[0]
+    return Rare(condition) if RARE_STATES.issuperset(states) else condition
 
 
 def is_claimed(columns: Any) -> ColumnElement[bool]:
     """Rows that some worker has. One that is cancelled while it runs keeps its lease and its slot until it stops."""
     unfinished = columns.job_finished_at.is_(None)
-    return and_(Rare(in_state(columns, RUNNING, CANCELLED)), unfinished, columns.job_lease_until.is_not(None))
+    return and_(in_state(columns, RUNNING, CANCELLED), unfinished, columns.job_lease_until.is_not(None))
 
 
 def has_started(row: Record) -> bool:
