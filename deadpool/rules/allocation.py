@@ -39,7 +39,7 @@ class ClaimRequest:
     only_scheduled: bool = False
     """Whether the worker has room only for the runs that a schedule has made."""
     starts_at_once: bool = False
-    """Whether the first attempt will not have to wait, so that its rows may as well be loaded by the claim."""
+    """Whether the first attempt will not have to wait, so that a batch's rows may as well be loaded by the claim."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,19 +5,21 @@ import math
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from deadpool.model.claim import Claim, Outcome, Stop
 from deadpool.store import Backend, Queue, RunSession
 
 
-class Recorded(NamedTuple):
+@dataclass(slots=True)
+class Recorded:
     """The attempt has committed these outcomes together with its session's work."""
 
     outcomes: Sequence[Outcome]
 
 
-class Unrecorded(NamedTuple):
+@dataclass(slots=True)
+class Unrecorded:
     """The attempt has not connected, and leaves these outcomes, with any changes, for the recorder to write."""
 
     outcomes: Sequence[Outcome]
@@ -41,10 +43,11 @@ class State(enum.StrEnum):
     STOPPING = enum.auto()
     ABANDONED = enum.auto()
     RECORDING = enum.auto()
-    FINISHED = enum.auto()
 
 
-WAITING, RUNNING, COMMITTING, STOPPING, ABANDONED, RECORDING, FINISHED = State
+# Looking a member up on its enum is slow in Python 3.11, and each attempt would do that a dozen times.
+PERFORM, FAILURE_HOOKS, COMMIT = Kind
+WAITING, RUNNING, COMMITTING, STOPPING, ABANDONED, RECORDING = State
 
 # Nothing leads from STOPPING or ABANDONED to COMMITTING: an attempt that has been stopped cannot commit.
 TRANSITIONS = {
@@ -53,8 +56,7 @@ TRANSITIONS = {
     COMMITTING: {COMMITTING, RUNNING, STOPPING, RECORDING},  # It runs on if its commit fails.
     STOPPING: {ABANDONED, RECORDING},
     ABANDONED: {RECORDING},
-    RECORDING: {FINISHED},
-    FINISHED: set(),
+    RECORDING: set(),
 }
 
 
@@ -87,7 +89,7 @@ class Attempt:
 
     def __init__(self, queue: Queue, claims: list[Claim], claimed_at: float, earlier_stop: Stop | None = None) -> None:
         self.queue, self.spec, self.claims = queue, queue.spec, claims
-        self.kind = Kind.FAILURE_HOOKS if earlier_stop else Kind.PERFORM
+        self.kind = FAILURE_HOOKS if earlier_stop else PERFORM
         self.earlier_stop = earlier_stop
         """For failure hooks, the stop that they are asked about."""
         self.unwritten: Outcome | None = None
@@ -122,7 +124,7 @@ class Attempt:
     def to_commit(self, unwritten: Outcome) -> "Attempt":
         """The attempt that writes this one's outcome alone."""
         commit = Attempt(self.queue, self.claims, self.renewed_at)
-        commit.kind, commit.unwritten = Kind.COMMIT, unwritten
+        commit.kind, commit.unwritten = COMMIT, unwritten
         return commit
 
     def start(self, now: float) -> bool:
@@ -151,7 +153,7 @@ class Attempt:
     @property
     def is_running(self) -> bool:
         """Whether it has started, and its result has not been reported."""
-        return self.state not in (WAITING, RECORDING, FINISHED)
+        return self.state not in (WAITING, RECORDING)
 
     @property
     def is_scheduled_run(self) -> bool:
@@ -199,10 +201,6 @@ class Attempt:
         """Become the one thread that reports the result. Of the job's and the watchdog, only the first gets True."""
         with self._lock:
             return self._move(RECORDING)
-
-    def finish(self) -> None:
-        with self._lock:
-            self._move(FINISHED)
 
     @contextmanager
     def waking(self, wake: Callable[[], object]) -> Iterator[None]:

@@ -5,8 +5,8 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple
 
 from deadpool.executor.bulkheads import Call, MakeBulkheads
 from deadpool.executor.maintenance.troubles import Activity
@@ -26,7 +26,8 @@ OnRecorded = Callable[[Queue, Sequence[Outcome], Sequence[Outcome]], None]
 """Given one job's queue, the outcomes that were written, and those that the guard refused."""
 
 
-class Entry(NamedTuple):
+@dataclass(slots=True)
+class Entry:
     queue: Queue
     outcome: Outcome
     added_at: float

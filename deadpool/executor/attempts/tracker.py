@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from datetime import datetime
 
-from deadpool.executor.attempts.attempt import Attempt, Kind, Recorded, Result, Unrecorded
+from deadpool.executor.attempts.attempt import PERFORM, Attempt, Recorded, Result, Unrecorded
 from deadpool.executor.attempts.recorder import Recorder
 from deadpool.executor.attempts.uncommitted import Uncommitted
 from deadpool.executor.bulkheads import MakeBulkheads
@@ -89,14 +89,14 @@ class AttemptTracker:
         attempt = self.by_claim.get(self._recovered) if self._recovered else None
         return attempt is None or self._clock.monotonic() - attempt.claimed_at > self._lease
 
-    # An attempt's way from WAITING to FINISHED
+    # An attempt's way from WAITING to RECORDING
 
     def start(self, attempt: Attempt, now: float) -> bool:
         """Move an attempt to RUNNING. If it is not safe to start, release or defer it and return False."""
         is_safe = self._is_safe_to_start(attempt, now)
         if is_safe and attempt.start(now):
             return True
-        if attempt.kind is Kind.PERFORM:
+        if attempt.kind is PERFORM:
             self.release([attempt])
         elif attempt.stop:
             self.conclude(attempt, attempt.stop)
@@ -148,7 +148,7 @@ class AttemptTracker:
     def interrupt_for_shutdown(self) -> None:
         """Tell all running code that the worker is stopping. Failure hooks are left to finish."""
         for attempt in self.active():
-            if attempt.kind is Kind.PERFORM:
+            if attempt.kind is PERFORM:
                 self.interrupt(attempt, Stop(SHUTDOWN, JobCancelled("the worker is stopping")))
 
     def abandon(self, attempt: Attempt, stop: Stop) -> bool:
@@ -211,10 +211,11 @@ class AttemptTracker:
         if attempt.queue.is_locked:
             return False
         # Failure hooks always run, or the rows of the attempts that were abandoned last would never end.
-        if attempt.kind is not Kind.PERFORM:
+        if attempt.kind is not PERFORM:
             return True
-        is_held = (holds := attempt.queue.holds) and holds.covers_any(attempt.claims, self._clock.now())
-        return not is_held and not self.has_too_many_abandoned(attempt.spec)
+        if (holds := attempt.queue.holds) and holds.covers_any(attempt.claims, self._clock.now()):
+            return False
+        return not (self.abandoned and self.has_too_many_abandoned(attempt.spec))
 
     def _after_stop(self, attempt: Attempt, stop: Stop) -> list[Attempt]:
         spec, now = attempt.spec, self._clock.monotonic()
@@ -238,8 +239,6 @@ class AttemptTracker:
                 outcomes.append(decided)
         if outcomes:
             self.recorder.add(attempt.queue, outcomes, urgent=True)
-        else:
-            attempt.finish()
         return hooks
 
     def _commit_alone(self, outcomes: Sequence[Outcome]) -> None:
@@ -257,8 +256,7 @@ class AttemptTracker:
         self.uncommitted.remove(each.claim for each in itertools.chain(written, lost))
         had_recovered = self._recovered in self.by_claim
         for outcome in itertools.chain(written, lost):
-            if attempt := self.by_claim.pop(outcome.claim, None):
-                attempt.finish()
+            self.by_claim.pop(outcome.claim, None)
         self._inbox.send(
             RowsRecorded(queue.spec.name, _due_again_at(written), had_recovered and self.may_claim_recovered)
         )

@@ -273,7 +273,7 @@ class Claimer:
         spec, token = first.spec, new_claim_token(self._worker_id)
         eligible, order = spec.eligible() if spec.eligible else None, _as_list(spec.order()) if spec.order else ()
         may_claim_recovered = self._tracker.may_claim_recovered
-        at_once = first.runner.places.any_free and not first.line.waiting and spec.isolation == "thread"
+        at_once = first.runner.places.any_free and not first.line.waiting
         request = ClaimRequest(
             demands, rows, attempts, token, self._lease, may_claim_recovered, eligible, order, only_scheduled, at_once
         )

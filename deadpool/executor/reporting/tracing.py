@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from deadpool.executor.attempts.attempt import Attempt, Kind, Result
+from deadpool.executor.attempts.attempt import PERFORM, Attempt, Result
 from deadpool.model.claim import Stop
 from deadpool.model.text import describe
 
@@ -31,7 +31,7 @@ class Tracer:
 
     def around(self, attempt: Attempt, execute: Callable[[Attempt], Result]) -> Result:
         trace, claim = self._trace, attempt.claims[0]
-        if trace is None or attempt.kind is not Kind.PERFORM:
+        if trace is None or attempt.kind is not PERFORM:
             return execute(attempt)
         links = [trace.Link(_span_context(trace, claim.trace_parent))] if claim.trace_parent else []
         with trace.get_tracer("deadpool").start_as_current_span(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
-from deadpool.executor.attempts.attempt import Attempt, Kind, Result
+from deadpool.executor.attempts.attempt import COMMIT, FAILURE_HOOKS, PERFORM, Attempt, Result
 from deadpool.executor.attempts.tracker import AttemptTracker
 from deadpool.executor.inbox import ROOM_FREED, Inbox
 from deadpool.executor.options import Options
@@ -161,7 +161,7 @@ class Runner(ABC):
 
     def add_follow_up(self, attempt: Attempt) -> None:
         """Queue failure hooks or a commit, ahead of all jobs' lines."""
-        (self._commits if attempt.kind is Kind.COMMIT else self._failure_hooks).append(attempt)
+        (self._commits if attempt.kind is COMMIT else self._failure_hooks).append(attempt)
         self._wake(1)
 
     def release(self, line: Line) -> None:
@@ -185,7 +185,7 @@ class Runner(ABC):
             return False
         self.running.discard(attempt)
         self._replace(attempt)
-        if not failures.keeps_slot(attempt.spec, stop, in_failure_hooks=attempt.kind is Kind.FAILURE_HOOKS):
+        if not failures.keeps_slot(attempt.spec, stop, in_failure_hooks=attempt.kind is FAILURE_HOOKS):
             self._conclude(attempt, stop, others_wait=False)
         self._inbox.send(ROOM_FREED)
         return True
@@ -252,7 +252,7 @@ class Runner(ABC):
     def _run(self, attempt: Attempt) -> None:
         """Run an attempt that has a place, and pass its result on."""
         clock, line = self._store.clock, self.line(attempt.spec)
-        if attempt.claimed_at < line.paused_at and attempt.kind is Kind.PERFORM:
+        if attempt.claimed_at < line.paused_at and attempt.kind is PERFORM:
             self._tracker.release([attempt])
         if not self._tracker.start(attempt, began := clock.monotonic()):
             self._vacate(attempt)
@@ -263,7 +263,7 @@ class Runner(ABC):
             result = self._tracer.around(attempt, self._execute)
         except BaseException as error:  # Such as its task being cancelled by someone else. The row must not be left.
             result = attempt.stop or Stop(WORKER_LOST, WorkerLost(summarize(error)))
-        if attempt.kind is Kind.PERFORM:
+        if attempt.kind is PERFORM:
             took = clock.monotonic() - began
             line.pace = took if (pace := line.pace) is None else 0.8 * pace + 0.2 * took
         self.running.discard(attempt)

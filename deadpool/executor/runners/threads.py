@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 
-from deadpool.executor.attempts.attempt import Attempt, Kind, Result
+from deadpool.executor.attempts.attempt import FAILURE_HOOKS, Attempt, Result
 from deadpool.executor.attempts.perform import Performer
 from deadpool.executor.attempts.run_host import RunHost
 from deadpool.executor.attempts.tracker import AttemptTracker
@@ -61,7 +61,7 @@ class ThreadRunner(Runner):
 
     def _execute(self, attempt: Attempt) -> Result:
         tracker = self._tracker
-        if attempt.spec.isolation == "thread" or attempt.kind is Kind.FAILURE_HOOKS:
+        if attempt.spec.isolation == "thread" or attempt.kind is FAILURE_HOOKS:
             return Performer(RunHost(self._store, self._lease, attempt, tracker.uncommitted), tracker.log).run()
         tracker.uncommitted.wait(attempt, threading.get_ident(), time.sleep)
         try:

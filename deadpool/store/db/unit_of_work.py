@@ -1,6 +1,6 @@
 """A session's objects and what it would flush, through SQLAlchemy's private names.
 
-The public `add`, `new`, `dirty`, `deleted` and `history` each cost as much as the rest of a quick attempt.
+The public `add`, `expunge_all`, `new`, `dirty`, `deleted` and `history` each cost a good part of a quick attempt.
 """
 
 from collections.abc import Collection, Mapping
@@ -20,22 +20,35 @@ class Unflushed(NamedTuple):
 
 def attach(session: Session, rows: Collection[object]) -> None:
     """`add_all`, for objects that have just been loaded, together with all that they refer to."""
-    events, add, session_id = session.dispatch, session.identity_map.add, session.hash_key
-    if events.before_attach or events.after_attach or events.detached_to_persistent:
+    events, identity_map = session.dispatch, session.identity_map
+    if identity_map._dict or events.before_attach or events.after_attach or events.detached_to_persistent:
         session.add_all(rows)
         return
     session._autobegin_t()
     for row in rows:
         state = instance_state(row)
-        if state.modified or state.session_id:  # By a `load` listener, or still in another session.
+        if state.modified or state.session_id or not state.key:  # By a `load` listener, or still in another session.
             session.add(row)
         else:
-            add(state)
-            state.session_id = session_id
+            identity_map._add_unpresent(state, state.key)
+            state.session_id = session.hash_key
+
+
+def detach_all(session: Session) -> None:
+    """`expunge_all`."""
+    if session._new or session._deleted or session.dispatch.persistent_to_detached:
+        session.expunge_all()
+        return
+    states = session.identity_map._dict
+    while states:
+        state = states.popitem()[1]
+        state.session_id = state._strong_obj = None
+        del state._instance_dict
+    session.identity_map._modified.clear()
 
 
 def is_clean(session: Session) -> bool:
-    return session._is_clean()
+    return not (session.identity_map._modified or session._new or session._deleted)
 
 
 def unflushed(session: Session) -> Unflushed:

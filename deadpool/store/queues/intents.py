@@ -177,9 +177,11 @@ class IntentQueue(Queue):
         return list(self.table.in_stage)
 
     def claims_made_by(self, mark: Update, values: dict[str, Any], request: ClaimRequest, now: datetime) -> list[Claim]:
-        if not (request.starts_at_once and self.loader.can_load_with_claim(self.spec.batched)):
+        loader, token = self.loader, request.claim_token
+        model = loader.model_to_load_with_claim(is_batch=self.spec.batched, starts_at_once=request.starts_at_once)
+        if model is None or self.spec.isolation == "process":
             return super().claims_made_by(mark, values, request, now)
-        return self.loader.load_with_claim(mark, values, lambda row: self.to_claim(row, request.claim_token, now))
+        return loader.load_with_claim(model, mark, values, lambda row: self.to_claim(row, token, now))
 
     def unloaded(self, claims: Sequence[Claim]) -> list[Claim]:
         return [] if not claims or self.loader.use_prefetched(claims) else list(claims)

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from sqlalchemy import (
@@ -31,9 +31,11 @@ from sqlalchemy.orm import Mapper, Session
 from sqlalchemy.sql import Executable
 
 from deadpool.model.claim import Claim
+from deadpool.model.intent import RUNNING
 from deadpool.store.db.database import Database
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Dialect, Query
+from deadpool.store.queues.plain_models import PlainModel, plain_model
 from deadpool.store.queues.table import BY_DUE_TIME_AND_ID, QueueTable, is_claimed
 
 EAGER = ("joined", "selectin", "subquery", "immediate", False)
@@ -46,6 +48,8 @@ USE_WITHIN = 0.036
 """A prefetch is sized so that its last row should be used this long after it was read."""
 MOST_ROWS, WIDEST_ROW = 500, 32 * 1024
 """These keep a prefetch within 16 MB. A row of more bytes is read by its own attempt."""
+SET_BY_CLAIM = ("job_state", "job_finished_at", "job_worker", "job_lease_until")
+"""A claim knows these columns' values, so it need not read them back."""
 LONGEST_WAIT = 1.0
 """How long an attempt waits for another's read, which may hang, before it reads its own row."""
 
@@ -57,12 +61,18 @@ class Prefetch:
     read_at: float
     size: int
     """How many rows it was meant to have. It has fewer if fewer were claimed."""
+    model: PlainModel | None = None
     rows: dict[Claim, Any] = field(default_factory=dict)
-    """Those that have not been used."""
+    """Those that have not been used: the values of the model's columns, or with no model the objects themselves."""
     used: int = 1
     ready_at: float | None = None
     """When the read ended. On a crowded machine, a read of one row takes as long as a read of many."""
     last_used_at: float | None = None
+
+    def take(self, claim: Claim) -> Any:
+        """The claim's object, or None if its row is not here."""
+        found = self.rows.pop(claim, None)
+        return self.model.build(found) if self.model and found is not None else found
 
     def next_size(self, now: float) -> int:
         """How many rows the next prefetch should read.
@@ -88,14 +98,16 @@ class Loader:
     def __init__(self, database: Database, table: QueueTable, mapper: Mapper[Any]) -> None:
         self._database, self._mapper = database, mapper
         self._by_ids = select(mapper).where(table.among_ids)
-        self._is_narrow = _is_narrow(mapper, database.dialect)
-        self._narrow_by_ids = self._by_ids.where(*self._is_narrow)
+        is_narrow = _is_narrow(mapper, database.dialect)
+        self._narrow_by_ids, self._all_are_narrow = self._by_ids.where(*is_narrow), not is_narrow
         self._table, self._id_key = table, mapper.get_property_by_column(table.id).key
         self._expected: dict[Claim, None] = {}
         self._read_ended, self._is_reading = threading.Condition(), False
         self._waiting: dict[Claim, tuple[Any, float] | None] = {}
         """For each attempt that waits for another's read: its row and when that was read, once it has been."""
         self._latest = Prefetch(-math.inf, 1)
+        self._with_claims: tuple[Prefetch, ...] = ()
+        """What the last two claims returned, since a claim is made while the attempts of the one before it start."""
         self._last_claim_size = 0
 
     def loads_eagerly(self) -> bool:
@@ -108,24 +120,26 @@ class Loader:
 
     def forget(self, claim: Claim) -> None:
         self._expected.pop(claim, None)
-        self._latest.rows.pop(claim, None)
+        for each in (*self._with_claims, self._latest):
+            each.rows.pop(claim, None)
 
-    def can_load_with_claim(self, is_batch: bool) -> bool:
-        """Whether an UPDATE can return whole objects, and those that must wait will be neither large nor stale."""
-        if self._last_claim_size > self._latest.size:
-            return False
-        return _is_one_table(self._mapper) and (is_batch or not self._is_narrow) and not self.loads_eagerly()
+    def model_to_load_with_claim(self, *, is_batch: bool, starts_at_once: bool) -> PlainModel | None:
+        """None unless an UPDATE can return whole objects, and those that must wait will be neither large nor stale."""
+        are_used_quickly = self._last_claim_size <= self._latest.size
+        is_worth_it = starts_at_once if is_batch else self._all_are_narrow and are_used_quickly
+        return plain_model(self._mapper, SET_BY_CLAIM) if is_worth_it else None
 
-    def load_with_claim(self, mark: Update, values: dict[str, Any], to_claim: Callable[[Any], Claim]) -> list[Claim]:
-        """Run an UPDATE that claims rows, and keep the objects that it returns as a prefetch."""
+    def load_with_claim(
+        self, model: PlainModel, mark: Update, values: dict[str, Any], to_claim: Callable[[Any], Claim]
+    ) -> list[Claim]:
+        """Run an UPDATE that claims rows, and keep what it returns as a prefetch."""
         table, now = self._table, self._database.clock.monotonic()
-        as_record = attrgetter(self._id_key, *(each.name for each in table.claim_columns[1:]))
+        statement, as_claimed = _returning(mark, table, model)
+        as_set = itemgetter(*SET_BY_CLAIM)({"job_state": RUNNING, "job_finished_at": None, **values})
 
         def read(transaction: Transaction) -> list[tuple[Any, Any]]:
             try:
-                # In a test's transaction, closing the session would otherwise undo the claim.
-                with Session(transaction.connection, join_transaction_mode="rollback_only") as session:
-                    return [(as_record(row), row) for row in session.scalars(_objects_of(mark, self._mapper), values)]
+                return [(as_claimed(row), row[:] + as_set) for row in transaction.execute(statement, values).all()]
             except Exception as error:
                 if not _is_rows_fault(error):
                     raise
@@ -136,16 +150,20 @@ class Loader:
         found = sorted(self._database.read(read), key=lambda each: BY_DUE_TIME_AND_ID(each[0]))
         rows = {to_claim(record): row for record, row in found}
         if rows:
-            self._latest = Prefetch(now, max(len(rows), self._latest.size), rows.copy(), used=0)
+            self._with_claims = (*self._with_claims[-1:], Prefetch(now, len(rows), model, rows.copy()))
+            self._latest.size = max(len(rows), self._latest.size)
         return list(rows)
 
     def use_prefetched(self, claims: Sequence[Claim]) -> bool:
         """Give the claims their rows, if all of those have been prefetched and are fresh. It never blocks."""
-        prefetch, now = self._latest, self._database.clock.monotonic()
-        if claims[0] not in prefetch.rows or now - prefetch.read_at > FRESH_FOR:
+        now = self._database.clock.monotonic()
+        for prefetch in (*self._with_claims, self._latest):
+            if claims[0] in prefetch.rows and now - prefetch.read_at <= FRESH_FOR:
+                break
+        else:
             return False
         for claim in claims:
-            claim.row, claim.read_at = prefetch.rows.pop(claim, None), prefetch.read_at
+            claim.row, claim.read_at = prefetch.take(claim), prefetch.read_at
             if claim.row is None:
                 return False
             self._expected.pop(claim, None)
@@ -198,26 +216,29 @@ class Loader:
     def _prefetch(self, claim: Claim) -> None:
         """Read the rows of this attempt, of those that are waiting, and of the next to start."""
         clock, started = self._database.clock, {claim: None, **self._waiting.copy()}
-        began = clock.monotonic()
-        self._latest = prefetch = Prefetch(began, self._latest.next_size(began))
+        began, model = clock.monotonic(), plain_model(self._mapper)
+        self._latest = prefetch = Prefetch(began, self._latest.next_size(began), model)
         waiting = [each for each, awaited in started.items() if awaited is None]
         ahead = [each for each in list(self._expected)[: prefetch.size + len(started)] if each not in started]
         claims = [*waiting, *ahead[: max(prefetch.size - 1, 0)]][:MOST_ROWS]
 
         def read(transaction: Transaction) -> dict[Claim, Any]:
+            if model:
+                return self._values_of(model, transaction, claims)
             with Session(transaction.connection) as session:
                 return self._rows_of(self._narrow_by_ids, session, claims)
 
         if prefetch.size > 1 or len(waiting) > 1:
             with suppress(Exception):  # Each attempt's own load then shows which row is at fault.
                 rows, ended = self._database.read(read), clock.monotonic()
-                claim.row, claim.read_at = rows.pop(claim), began
                 # After a read that took longer than rows stay fresh, another would serve those who wait no better.
                 read_at = ended if ended - began > FRESH_FOR else began
                 with self._read_ended:
-                    for each in self._waiting.keys() & waiting & rows.keys():
-                        self._waiting[each] = rows.pop(each), read_at
+                    awaited = self._waiting.keys() & waiting & rows.keys()
                     prefetch.rows, prefetch.ready_at = rows, ended
+                    claim.row, claim.read_at = prefetch.take(claim), began
+                    for each in awaited:
+                        self._waiting[each] = prefetch.take(each), read_at
 
     def _load_alone(self, claims: Sequence[Claim], hold: Hold) -> dict[Claim, Exception]:
         def read(transaction: Transaction) -> None:
@@ -237,6 +258,12 @@ class Loader:
             return unreadable | self._load_alone([each for each in claims if each not in unreadable], hold)
         return {claim: LookupError("the row was deleted after it was claimed") for claim in claims if claim.row is None}
 
+    def _values_of(self, model: PlainModel, transaction: Transaction, claims: Sequence[Claim]) -> dict[Claim, Any]:
+        """As `_rows_of`, with the values of the model's columns in place of each object."""
+        query, (id,) = _columns_only(self._narrow_by_ids, model), model.positions_of([self._table.id])
+        rows = {row[id]: row[:] for row in transaction.execute(query, {"dp_ids": [each.id for each in claims]}).all()}
+        return {claim: rows.get(claim.id) for claim in claims}
+
     def _rows_of(self, query: Query, session: Session, claims: Sequence[Claim]) -> dict[Claim, Any]:
         """Each claim's row, or None if the query does not find it."""
         if not claims:
@@ -252,18 +279,14 @@ def _is_rows_fault(error: Exception) -> bool:
 
 
 @functools.lru_cache
-def _objects_of(mark: Update, mapper: Mapper[Any]) -> Executable:
-    return select(mapper).from_statement(mark.returning(*_loaded_columns(mapper)))
+def _returning(mark: Update, table: QueueTable, model: PlainModel) -> tuple[Executable, Callable[[Any], Any]]:
+    """The UPDATE that returns the model's columns, and what picks the table's `claim_columns` out of those."""
+    return mark.returning(*model.columns), itemgetter(*model.positions_of(table.claim_columns))
 
 
 @functools.lru_cache
-def _is_one_table(mapper: Mapper[Any]) -> bool:
-    tables = {getattr(each, "table", None) for each in _loaded_columns(mapper)}
-    return mapper.polymorphic_on is None and tables == {mapper.local_table}
-
-
-def _loaded_columns(mapper: Mapper[Any]) -> list[ColumnElement[Any]]:
-    return [each.columns[0] for each in mapper.column_attrs if not each.deferred]
+def _columns_only(query: Query, model: PlainModel) -> Query:
+    return query.with_only_columns(*model.columns)
 
 
 def _is_narrow(mapper: Mapper[Any], dialect: Dialect) -> list[ColumnElement[bool]]:

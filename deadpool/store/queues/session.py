@@ -191,7 +191,7 @@ class RunSession:
             return False
         for each in ended:
             each.changes = found.get(each.claim)
-        orm.expunge_all()
+        unit_of_work.detach_all(orm)
         self._listeners_expect_commit = False
         return True
 
@@ -306,7 +306,7 @@ class RunSession:
             return False
         self.claims, self._loaded, self._waiting_for_connection = (), (), None
         if self._orm:
-            self._orm.expunge_all()
+            unit_of_work.detach_all(self._orm)
         self._queue.idle_sessions.append(self)
         return True
 

@@ -1,0 +1,63 @@
+"""Builds the application's objects from their columns' values, where nobody could tell that no query has.
+
+A query builds all its objects at once, which keeps the garbage collector busy. These are built as attempts start.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement
+from sqlalchemy.orm import Mapper, Session
+from sqlalchemy.orm.attributes import instance_dict, instance_state
+
+from deadpool.model.intent import id_column, job_columns
+
+_LAZY = ("select", True, "raise", "raise_on_sql", "dynamic", "write_only")
+"""The kinds of relationship for which a query does nothing."""
+
+
+class PlainModel:
+    """A mapped class whose objects hold only columns of their one table. The `known` attributes are not read."""
+
+    def __init__(self, mapper: Mapper[Any], known: Collection[str]) -> None:
+        read = [each for each in mapper.column_attrs if not each.deferred and each.key not in known]
+        self.columns, self._keys = [each.columns[0] for each in read], [*(each.key for each in read), *known]
+        self._new_instance: Callable[[], object] = mapper.class_manager.new_instance
+        self._identity_class = mapper.identity_key_from_primary_key(())[0]
+        (self._primary_key,) = self.positions_of(mapper.primary_key)
+
+    def positions_of(self, columns: Sequence[ColumnElement[Any]]) -> list[int]:
+        names = [each.name for each in self.columns]
+        return [names.index(each.name) for each in columns]
+
+    def build(self, values: Sequence[Any]) -> object:
+        """The detached object that has these values: those of `columns`, and then those of the known attributes."""
+        row = self._new_instance()
+        instance_dict(row).update(zip(self._keys, values))  # noqa: B905 - naming `strict` slows zip down.
+        instance_state(row).key = self._identity_class, (values[self._primary_key],), None
+        return row
+
+
+def plain_model(mapper: Mapper[Any], known: tuple[str, ...] = ()) -> PlainModel | None:
+    """None if a query would do more for this class, or if the application listens to queries or to what they load."""
+    events = _session().dispatch
+    if mapper.class_manager.dispatch.load or events.do_orm_execute or events.loaded_as_persistent:
+        return None
+    return _if_of_one_table(mapper, known) if all(each.lazy in _LAZY for each in mapper.relationships) else None
+
+
+@functools.cache
+def _session() -> Session:
+    """It shows the listeners that all sessions have."""
+    return Session()
+
+
+@functools.lru_cache
+def _if_of_one_table(mapper: Mapper[Any], known: tuple[str, ...]) -> PlainModel | None:
+    loaded = {each.key: each.columns[0] for each in mapper.column_attrs if not each.deferred}
+    if {getattr(each, "table", None) for each in loaded.values()} != {mapper.local_table}:
+        return None
+    has_our_columns = all(each.name in loaded for each in job_columns()) and id_column(mapper) in set(loaded.values())
+    is_plain = has_our_columns and mapper.polymorphic_on is None and len(mapper.primary_key) == 1
+    return PlainModel(mapper, known) if is_plain else None

@@ -1,0 +1,196 @@
+"""A job's row is what the application's own query would give, whether it was read alone, ahead or by the claim."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from types import new_class
+
+import pytest
+from sqlalchemy import JSON, ForeignKey, Numeric, String, event, insert, inspect, select
+from sqlalchemy.ext.mutable import MutableDict
+from sqlalchemy.orm import (
+    DeclarativeBase,
+    Mapped,
+    Session,
+    composite,
+    mapped_column,
+    object_session,
+    reconstructor,
+    relationship,
+    with_loader_criteria,
+)
+
+from deadpool import Intent, IntentJob
+from tests.support.app import states
+
+ROWS = 60
+
+
+class Post(DeclarativeBase):
+    type_annotation_map = {str: String(40), Decimal: Numeric(8, 2)}
+
+
+@dataclass
+class Size:
+    width: int
+    height: int
+
+
+class Depot(Post):
+    __tablename__ = "depots"
+    id: Mapped[int] = mapped_column(primary_key=True)
+
+
+class Parcel(Intent, Post):
+    __tablename__ = "parcels"
+    label: Mapped[str] = mapped_column("the label", default="fragile")
+    number: Mapped[int] = mapped_column("id", primary_key=True)
+    price: Mapped[Decimal] = mapped_column(default=Decimal("1.50"))
+    sent_at: Mapped[datetime] = mapped_column(default=datetime(2020, 1, 2, tzinfo=UTC))
+    note: Mapped[str] = mapped_column(default="read when asked for", deferred=True)
+    depot_id: Mapped[int] = mapped_column(ForeignKey("depots.id"), default=1)
+    depot: Mapped[Depot] = relationship()
+
+
+class Letter(Intent, Post):
+    __tablename__ = "letters"
+    id: Mapped[int] = mapped_column(primary_key=True)
+
+    @reconstructor
+    def open(self):
+        self.is_open = True
+
+
+class Card(Intent, Post):
+    __tablename__ = "cards"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    words: Mapped[dict] = mapped_column(MutableDict.as_mutable(JSON), default={})
+
+
+class Box(Intent, Post):
+    __tablename__ = "boxes"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    size: Mapped[Size] = composite(mapped_column("width", default=2), mapped_column("height", default=3))
+
+
+class Item(Intent, Post):
+    __tablename__ = "items"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    sort: Mapped[str] = mapped_column(default="gift")
+    __mapper_args__ = {"polymorphic_on": "sort", "polymorphic_identity": "item"}
+
+
+class Gift(Item):
+    __mapper_args__ = {"polymorphic_identity": "gift"}
+
+
+@pytest.fixture(params=["perform", "perform_batch"])
+def look_at_rows(request, make_pool, engine):
+    """Drains a table, and gives what a function has made of each row."""
+
+    def drain(model, look):
+        def perform(self, row, run):
+            seen.append(look(row))
+
+        def perform_batch(self, batch, run):
+            seen.extend(map(look, batch))
+
+        seen, method = [], {request.param: perform if request.param == "perform" else perform_batch}
+        job = new_class("Look", (IntentJob[model],), exec_body=lambda body: body.update(method))
+        with engine.begin() as connection:
+            connection.execute(insert(model), [{"job_attempts": 0}] * ROWS)
+        make_pool(job(), threads=1).drain()
+        assert states(engine, model) == {"done": ROWS}
+        return seen
+
+    Post.metadata.create_all(engine)
+    with engine.begin() as connection:
+        connection.execute(insert(Depot), {"id": 1})
+    return drain
+
+
+@pytest.fixture
+def listen_to_sessions():
+    def listen(name, listener):
+        event.listen(Session, name, listener)
+        listeners.append((name, listener))
+
+    listeners = []
+    yield listen
+    for name, listener in listeners:
+        event.remove(Session, name, listener)
+
+
+def described(row):
+    state = inspect(row)
+    values = {key: (type(value), value) for key, value in state.dict.items() if not key.startswith("_")}
+    return values, state.key, state.unloaded, state.expired_attributes, state.persistent, state.modified
+
+
+def test_it_has_the_same_attributes_and_identity(look_at_rows, engine):
+    pairs = []
+
+    def compare(parcel):
+        with Session(engine) as session:
+            pairs.append((described(parcel), described(session.get(Parcel, parcel.number))))
+
+    look_at_rows(Parcel, compare)
+    assert [ours for ours, _ in pairs] == [theirs for _, theirs in pairs]
+
+
+def test_its_session_knows_it_and_loads_the_rest(look_at_rows):
+    def look(parcel):
+        if parcel.number % 10:  # Most attempts stay quick, so that rows go on being read ahead.
+            return None
+        return object_session(parcel).get(Parcel, parcel.number) is parcel, parcel.note, parcel.depot.id
+
+    assert list(filter(None, look_at_rows(Parcel, look))) == [(True, "read when asked for", 1)] * (ROWS // 10)
+
+
+def test_it_is_detached_afterwards_and_can_be_used_in_another_session(look_at_rows, engine):
+    parcels = look_at_rows(Parcel, lambda parcel: parcel)
+    assert all(inspect(each).detached for each in parcels)
+    with Session(engine) as session, session.begin():
+        for each in parcels:
+            each.label = "kept"
+            session.add(each)
+    with engine.connect() as connection:
+        assert set(connection.scalars(select(Parcel.label))) == {"kept"}
+
+
+@pytest.mark.parametrize(
+    ("model", "look", "expected"),
+    [
+        (Letter, lambda letter: letter.is_open, True),
+        (Card, lambda card: type(card.words), MutableDict),
+        (Box, lambda box: vars(box).get("size"), Size(2, 3)),
+        (Item, type, Gift),
+    ],
+    ids=["reconstructor", "mutable", "composite", "subclass"],
+)
+def test_what_the_model_adds_on_loading_is_there(look_at_rows, model, look, expected):
+    assert look_at_rows(model, look) == [expected] * ROWS
+
+
+def test_a_listener_on_all_sessions_hears_that_it_is_loaded(look_at_rows, listen_to_sessions):
+    listen_to_sessions("loaded_as_persistent", lambda session, row: vars(row).update(was_heard_of=True))
+    assert look_at_rows(Parcel, lambda parcel: parcel.was_heard_of) == [True] * ROWS
+
+
+def test_criteria_that_a_listener_adds_to_queries_reach_its_lazy_loads(look_at_rows, listen_to_sessions):
+    def hide_depots(state):
+        if state.is_select and not state.is_relationship_load:
+            state.statement = state.statement.options(with_loader_criteria(Depot, Depot.id == 0))
+
+    listen_to_sessions("do_orm_execute", hide_depots)
+    assert look_at_rows(Parcel, lambda parcel: None if parcel.number % 10 else parcel.depot) == [None] * ROWS
+
+
+def test_a_listener_hears_that_it_is_detached_after_its_attempt(look_at_rows, listen_to_sessions):
+    listen_to_sessions("persistent_to_detached", lambda session, row: vars(row).update(is_in_use=False))
+
+    def look(parcel):
+        parcel.is_in_use = True
+        return parcel
+
+    assert [each.is_in_use for each in look_at_rows(Parcel, look)] == [False] * ROWS
