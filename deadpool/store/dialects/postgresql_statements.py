@@ -121,12 +121,13 @@ class PostgresqlStatements(Dialect):
         if not is_plain(id.type):
             return None
         # Not knowing the limit, the planner favours the plan that starts fastest, however stale its statistics.
-        first = skipping_locked(due.limit(select(MOST).scalar_subquery()), id)
+        needed = due.with_only_columns(id, id.table.c[runs_alone])
+        first = skipping_locked(needed.limit(select(MOST).scalar_subquery()), id)
         # The outer limit keeps the estimated cost below that at which the server would compile the query.
-        rows = select(first.subquery()).limit(MOST_AT_ONCE).cte("dp_due")
+        rows = select(first.subquery()).limit(literal_column(str(MOST_AT_ONCE))).cte("dp_due")
         # As an array, the ids are read once. With IN, the planner may run the subquery again and take too many.
         ids = func.array(select(rows.c[0]).scalar_subquery())
-        return mark.where(id == any_(ids), ~exists().where(rows.c[runs_alone] > 0))
+        return mark.where(id == any_(ids), ~exists().where(rows.c[runs_alone] > literal_column("0")))
 
     def candidates_of_many(
         self, due_of: Callable[[ColumnElement[Any]], Query], id: Column[Any], tenant: ColumnElement[Any]

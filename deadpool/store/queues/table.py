@@ -16,6 +16,7 @@ from sqlalchemy import (
     bindparam,
     func,
     literal_column,
+    null,
     select,
     update,
 )
@@ -32,6 +33,8 @@ from deadpool.store.dialects.base import Query, Record, skipping_locked
 BY_DUE_TIME_AND_ID = itemgetter(5, 0)
 """For rows of `claim_columns`. By position, which is far quicker than by name."""
 RARE_STATES = frozenset({RUNNING, FAILED, SKIPPED, CANCELLED})
+_ONE: ColumnElement[int] = literal_column("1")
+"""Constants are spelt out in the claim, where each parameter adds to the time from a commit to the job's start."""
 
 
 class QueueTable:
@@ -76,7 +79,7 @@ class QueueTable:
         self.update_keeping_version = update(table).values(
             {column: column for column in c if column.onupdate is not None}
         )
-        self.update_raising_version = self.update_keeping_version.values(job_version=c.job_version + 1)
+        self.update_raising_version = self.update_keeping_version.values(job_version=c.job_version + _ONE)
         """An UPDATE of a row's state, which always raises its version."""
         self.state_change_by_id = self.update_raising_version.where(self.among_ids)
         self.state_change_if_unchanged = self.update_raising_version.where(self.unchanged)
@@ -85,9 +88,9 @@ class QueueTable:
             self.update_raising_version.where(self.guard),
         )
         self.mark_running: Update = self.update_raising_version.values(
-            job_state=RUNNING,
-            job_attempts=c.job_attempts + 1,
-            job_finished_at=None,
+            job_state=literal_column(f"'{RUNNING}'"),
+            job_attempts=c.job_attempts + _ONE,
+            job_finished_at=null(),
             job_due_at=Clamped(c.job_due_at),  # Clamped in the table too, or the ORM could not load the row.
             job_scheduled_for=Clamped(func.coalesce(c.job_scheduled_for, c.job_due_at)),
         ).values(**extra_claim_values or {})
