@@ -84,7 +84,7 @@ class Claim:
     row: Any = None
     """The application's object, once an intent has been loaded."""
     read_at: float = 0.0
-    """When that object was read, on the monotonic clock."""
+    """When the row was last read, on the monotonic clock. 0 until it has been."""
     cancelled: bool = False
     """Whether a cancel has marked the row, and so raised its version."""
     cancel_requested: bool = False

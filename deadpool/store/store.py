@@ -57,8 +57,9 @@ class Store:
             self._database = Database(database, patience, threads, async_engine, owns_engine, schema)  # type: ignore[arg-type]
         if simulated_clock:
             self._database.clock, self._database.is_simulated = simulated_clock, True
-        self.clock, self.patience = self._database.clock, patience
-        """`patience` is the seconds that a transaction of ours may take before its connection is taken to have hung."""
+        self.clock = self._database.clock
+        self.patience = patience
+        """The seconds that one of our own transactions may take before its connection is taken to have hung."""
         self._session_classes = SessionClasses(sessions, self._database)
         self._session_classes.check(may_import=False)
         self._queues: dict[Spec, Queue] = {}

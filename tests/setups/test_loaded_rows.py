@@ -1,12 +1,13 @@
 """A job's row is what the application's own query would give, whether it was read alone, ahead or by the claim."""
 
+import enum
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from types import new_class
 
 import pytest
-from sqlalchemy import JSON, ForeignKey, Numeric, String, event, insert, inspect, select
+from sqlalchemy import JSON, Enum, ForeignKey, Integer, Numeric, String, TypeDecorator, event, insert, inspect, select
 from sqlalchemy.ext.mutable import MutableDict
 from sqlalchemy.orm import (
     DeclarativeBase,
@@ -21,7 +22,7 @@ from sqlalchemy.orm import (
 )
 
 from deadpool import Intent, IntentJob
-from tests.support.app import states
+from tests.support.waiting import DAY, START, seconds
 
 ROWS = 60
 
@@ -76,12 +77,44 @@ class Box(Intent, Post):
 class Item(Intent, Post):
     __tablename__ = "items"
     id: Mapped[int] = mapped_column(primary_key=True)
-    sort: Mapped[str] = mapped_column(default="gift")
+    sort: Mapped[str]
     __mapper_args__ = {"polymorphic_on": "sort", "polymorphic_identity": "item"}
 
 
 class Gift(Item):
     __mapper_args__ = {"polymorphic_identity": "gift"}
+
+
+class Shipment(Post):
+    __tablename__ = "shipments"
+    id: Mapped[int] = mapped_column(primary_key=True)
+
+
+class Pallet(Intent, Shipment):
+    __tablename__ = "pallets"
+    id: Mapped[int] = mapped_column("shipment_id", ForeignKey("shipments.id"), primary_key=True)
+
+
+State = enum.Enum("State", ["pending", "running", "done"])
+
+
+class Telegram(Intent, Post):
+    __tablename__ = "telegrams"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    job_state = mapped_column(Enum(State, native_enum=False, length=16), nullable=False, server_default="pending")
+
+
+class WhenRead(TypeDecorator):
+    impl, cache_ok, simulation = Integer, True, None
+
+    def process_result_value(self, value, dialect):
+        return WhenRead.simulation.now
+
+
+class Reading(Intent, Post):
+    __tablename__ = "readings"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    read_at = mapped_column(WhenRead)
 
 
 @pytest.fixture(params=["perform", "perform_batch"])
@@ -97,10 +130,11 @@ def look_at_rows(request, make_pool, engine):
 
         seen, method = [], {request.param: perform if request.param == "perform" else perform_batch}
         job = new_class("Look", (IntentJob[model],), exec_body=lambda body: body.update(method))
-        with engine.begin() as connection:
-            connection.execute(insert(model), [{"job_attempts": 0}] * ROWS)
-        make_pool(job(), threads=1).drain()
-        assert states(engine, model) == {"done": ROWS}
+        with Session(engine) as session, session.begin():
+            session.add_all((Gift if model is Item else model)() for _ in range(ROWS))
+        pool = make_pool(job(), threads=1)
+        pool.drain()
+        assert len(pool.occurrences("Look", state="done", limit=ROWS)) == ROWS
         return seen
 
     Post.metadata.create_all(engine)
@@ -165,8 +199,10 @@ def test_it_is_detached_afterwards_and_can_be_used_in_another_session(look_at_ro
         (Card, lambda card: type(card.words), MutableDict),
         (Box, lambda box: vars(box).get("size"), Size(2, 3)),
         (Item, type, Gift),
+        (Pallet, type, Pallet),
+        (Telegram, lambda telegram: telegram.job_state, State.running),
     ],
-    ids=["reconstructor", "mutable", "composite", "subclass"],
+    ids=["reconstructor", "mutable", "composite", "subclass", "joined table", "own type"],
 )
 def test_what_the_model_adds_on_loading_is_there(look_at_rows, model, look, expected):
     assert look_at_rows(model, look) == [expected] * ROWS
@@ -194,3 +230,18 @@ def test_a_listener_hears_that_it_is_detached_after_its_attempt(look_at_rows, li
         return parcel
 
     assert [each.is_in_use for each in look_at_rows(Parcel, look)] == [False] * ROWS
+
+
+def test_a_row_that_no_query_has_built_was_also_read_at_most_50_ms_before(simulate, engine, monkeypatch):
+    class Read(IntentJob[Reading]):
+        def perform(self, reading, run):
+            ages.append(run.now() - reading.read_at)
+            run.sleep(0.002 if reading.id < 150 else 0.03)
+
+    Post.metadata.create_all(engine)
+    with engine.begin() as connection:
+        connection.execute(insert(Reading), [{"job_due_at": START}] * 300)
+    ages, sim = [], simulate(Read())
+    monkeypatch.setattr(WhenRead, "simulation", sim)
+    sim.advance(DAY)
+    assert len(ages) == 300 and seconds(0) < max(ages) <= seconds(0.05)

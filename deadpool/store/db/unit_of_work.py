@@ -27,7 +27,7 @@ def attach(session: Session, rows: Collection[object]) -> None:
     session._autobegin_t()
     for row in rows:
         state = instance_state(row)
-        if state.modified or state.session_id or not state.key:  # By a `load` listener, or still in another session.
+        if state.modified or state.session_id or not state.key:  # A `load` listener has edited, added or expunged it.
             session.add(row)
         else:
             identity_map._add_unpresent(state, state.key)
@@ -40,10 +40,11 @@ def detach_all(session: Session) -> None:
         session.expunge_all()
         return
     states = session.identity_map._dict
-    while states:
-        state = states.popitem()[1]
-        state.session_id = state._strong_obj = None
-        del state._instance_dict
+    for state in list(states.values()):
+        if (_row := state.obj()) is not None:  # Held, since the collector on another thread would detach it too.
+            state.session_id = state._strong_obj = None
+            del state._instance_dict
+    states.clear()
     session.identity_map._modified.clear()
 
 

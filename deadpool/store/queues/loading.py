@@ -47,7 +47,7 @@ FRESH_FOR = 0.046
 USE_WITHIN = 0.036
 """A prefetch is sized so that its last row should be used this long after it was read."""
 MOST_ROWS, WIDEST_ROW = 500, 32 * 1024
-"""These keep a prefetch within 16 MB. A row of more bytes is read by its own attempt."""
+"""These keep what is read for waiting attempts within 16 MB. A row of more bytes is read by its own attempt."""
 SET_BY_CLAIM = ("job_state", "job_finished_at", "job_worker", "job_lease_until")
 """A claim knows these columns' values, so it need not read them back."""
 LONGEST_WAIT = 1.0
@@ -155,7 +155,9 @@ class Loader:
         return list(rows)
 
     def use_prefetched(self, claims: Sequence[Claim]) -> bool:
-        """Give the claims their rows, if all of those have been prefetched and are fresh. It never blocks."""
+        """Give new claims their rows, if all of those have been prefetched and are fresh. It never blocks."""
+        if claims[0].read_at:  # A prefetch may be from before the attempt's own checkpoint.
+            return False
         now = self._database.clock.monotonic()
         for prefetch in (*self._with_claims, self._latest):
             if claims[0] in prefetch.rows and now - prefetch.read_at <= FRESH_FOR:
@@ -163,9 +165,9 @@ class Loader:
         else:
             return False
         for claim in claims:
-            claim.row, claim.read_at = prefetch.take(claim), prefetch.read_at
-            if claim.row is None:
+            if (row := prefetch.take(claim)) is None:
                 return False
+            claim.row, claim.read_at = row, prefetch.read_at
             self._expected.pop(claim, None)
         prefetch.used, prefetch.last_used_at = prefetch.used + 1, now
         return True
@@ -179,6 +181,8 @@ class Loader:
             self._load_with_next(claims[0])
             if claims[0].row is not None:
                 return {}
+        for claim in claims:
+            self.forget(claim)
         return self._load_alone(claims, hold)
 
     def fetch(self, session: Session, claims: Sequence[Claim]) -> None:

@@ -1,4 +1,4 @@
-"""Builds the application's objects from their columns' values, where nobody could tell that no query has.
+"""Builds the application's objects from their columns' values, where the result is the same as a query's.
 
 A query builds all its objects at once, which keeps the garbage collector busy. These are built as attempts start.
 """
@@ -44,7 +44,9 @@ def plain_model(mapper: Mapper[Any], known: tuple[str, ...] = ()) -> PlainModel 
     events = _session().dispatch
     if mapper.class_manager.dispatch.load or events.do_orm_execute or events.loaded_as_persistent:
         return None
-    return _if_of_one_table(mapper, known) if all(each.lazy in _LAZY for each in mapper.relationships) else None
+    if any(each.lazy not in _LAZY for each in mapper.relationships):
+        return None
+    return _unless_mapped_specially(mapper, known)
 
 
 @functools.cache
@@ -54,10 +56,13 @@ def _session() -> Session:
 
 
 @functools.lru_cache
-def _if_of_one_table(mapper: Mapper[Any], known: tuple[str, ...]) -> PlainModel | None:
-    loaded = {each.key: each.columns[0] for each in mapper.column_attrs if not each.deferred}
-    if {getattr(each, "table", None) for each in loaded.values()} != {mapper.local_table}:
+def _unless_mapped_specially(mapper: Mapper[Any], known: tuple[str, ...]) -> PlainModel | None:
+    table, loaded = mapper.local_table, {each.key: each.columns[0] for each in mapper.column_attrs if not each.deferred}
+    if mapper.persist_selectable is not table or mapper.polymorphic_on is not None or len(mapper.primary_key) > 1:
         return None
-    has_our_columns = all(each.name in loaded for each in job_columns()) and id_column(mapper) in set(loaded.values())
-    is_plain = has_our_columns and mapper.polymorphic_on is None and len(mapper.primary_key) == 1
-    return PlainModel(mapper, known) if is_plain else None
+    if {getattr(each, "table", None) for each in loaded.values()} != {table}:
+        return None
+    types = {key: type(column.type) for key, column in loaded.items()}
+    has_our_columns = all(types.get(each.name) is type(each.type) for each in job_columns())
+    has_its_key = {id_column(mapper), *mapper.primary_key} <= set(loaded.values())
+    return PlainModel(mapper, known) if has_our_columns and has_its_key else None
