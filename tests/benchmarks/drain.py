@@ -7,7 +7,7 @@ from datetime import timedelta
 from sqlalchemy import insert, text
 
 from deadpool import Deadpool, IntentJob, Job, Quota, Rate
-from tests.benchmarks import peers
+from tests.benchmarks import bare, peers
 from tests.benchmarks.trials import KINDS, SPAWN, Modulo, analyze, application, fill, medians
 from tests.support.app import Effect, Message, Task, states
 
@@ -138,6 +138,11 @@ def main():
         "PgQueuer, enqueue": ("postgres", peers.pgqueuer_enqueue, payloads),
         "Procrastinate": ("postgres", peers.procrastinate_drain, 1500),
         **{f"Huey, {n} thread(s)": ("sqlite", peers.huey_drain, 5000, n) for n in (1, 4)},
+        "SQLAlchemy alone, batches": ("postgres", bare.batches, ROWS),
+        **{
+            f"SQLAlchemy alone, reads, {n} thread(s)": ("postgres", bare.reads_then_changes, 4000, n)
+            for n in (1, 4, 10)
+        },
         "postgres, 2 workers": ("postgres", drain, EachRow, ROWS, 2),
         "postgres, 8 workers": ("postgres", drain, EachRow, ROWS, 8),
         "postgres, 1,000 tenants": ("postgres", drain, WithQuotas),
