@@ -1,7 +1,6 @@
 """A table with several jobs, and rows that move from one to the next."""
 
 import functools
-import itertools
 import re
 from datetime import UTC, datetime
 
@@ -194,19 +193,28 @@ def test_so_does_a_process_that_dies_at_any_statement(make_pool, processes, shop
             connection.execute(update(Invoice).where(Invoice.job_state == "pending").values(job_due_at=at))
             connection.execute(update(Invoice).where(Invoice.job_state == "running").values(job_lease_until=at))
 
-    jobs, now = (Step("render", "mail", flush), Step("mail", work=flush)), datetime.now(UTC)
-    for id in itertools.count(1):
-        add_rows(shop, Invoice, {"id": id})
-        dying = processes.start(*jobs, prepare=[functools.partial(die_before_statement, id - 1)], call=Deadpool.drain)
-        if dying.wait(PATIENCE) == 0:
-            break
-        assert dying.poll() == KILLED, dying.log.read_text()
+    def survives(job, statements):
+        add_rows(shop, Invoice, {"id": len(stages(shop)) + 1})
+        if job is mail:
+            make_pool(render).drain()
+        # It has only this job, since the other's claims would be counted too, and come at any moment.
+        dying = processes.start(job, prepare=[functools.partial(die_before_statement, statements)], call=Deadpool.drain)
+        assert dying.wait(PATIENCE) in (0, KILLED), dying.log.read_text()
         move_times_to(now + DAY)  # So that the next process leaves this row alone.
+        return dying.poll() == 0
+
+    jobs = render, mail = Step("render", "mail", flush), Step("mail", work=flush)
+    now = datetime.now(UTC)
+    for job in jobs:
+        statements = 0
+        while not survives(job, statements):
+            statements += 1
     assert {(stage, state) for stage in ("render", "mail") for state in ("pending", "running")} < set(stages(shop))
     move_times_to(now - HOUR)
     with make_pool(*jobs, lease=seconds(2)):
         until(lambda: set(stages(shop)) == {("mail", "done")})
-    assert sorted(effects(shop)) == sorted(f"{job.name} {each}" for job in jobs for each in range(1, id + 1))
+    ids = range(1, len(stages(shop)) + 1)
+    assert sorted(effects(shop)) == sorted(f"{job.name} {id}" for job in jobs for id in ids)
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
