@@ -215,7 +215,7 @@ class AttemptTracker:
             return True
         if (holds := attempt.queue.holds) and holds.covers_any(attempt.claims, self._clock.now()):
             return False
-        return not (self.abandoned and self.has_too_many_abandoned(attempt.spec))
+        return not self.has_too_many_abandoned(attempt.spec)
 
     def _after_stop(self, attempt: Attempt, stop: Stop) -> list[Attempt]:
         spec, now = attempt.spec, self._clock.monotonic()

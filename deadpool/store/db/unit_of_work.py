@@ -27,7 +27,8 @@ def attach(session: Session, rows: Collection[object]) -> None:
     session._autobegin_t()
     for row in rows:
         state = instance_state(row)
-        if state.modified or state.session_id or not state.key:  # A `load` listener has edited, added or expunged it.
+        # The object is still in another session, or a `load` listener has edited it or made it transient.
+        if state.modified or state.session_id or not state.key:
             session.add(row)
         else:
             identity_map._add_unpresent(state, state.key)
@@ -35,13 +36,14 @@ def attach(session: Session, rows: Collection[object]) -> None:
 
 
 def detach_all(session: Session) -> None:
-    """`expunge_all`."""
+    """Remove every object from the session, as `expunge_all` does, but without building a new identity map."""
     if session._new or session._deleted or session.dispatch.persistent_to_detached:
         session.expunge_all()
         return
     states = session.identity_map._dict
     for state in list(states.values()):
-        if (_row := state.obj()) is not None:  # Held, since the collector on another thread would detach it too.
+        # `_row` keeps the object alive. If another thread collected it now, SQLAlchemy would detach it a second time.
+        if (_row := state.obj()) is not None:
             state.session_id = state._strong_obj = None
             del state._instance_dict
     states.clear()

@@ -120,8 +120,8 @@ class PostgresqlStatements(Dialect):
     def claim_at_once(self, due: Query, mark: Update, id: Column[Any], runs_alone: str) -> Update | None:
         if not is_plain(id.type):
             return None
-        # Not knowing the limit, the planner favours the plan that starts fastest, however stale its statistics.
         needed = due.with_only_columns(id, id.table.c[runs_alone])
+        # Not knowing the limit, the planner favours the plan that starts fastest, however stale its statistics.
         first = skipping_locked(needed.limit(select(MOST).scalar_subquery()), id)
         # The outer limit keeps the estimated cost below that at which the server would compile the query.
         rows = select(first.subquery()).limit(literal_column(str(MOST_AT_ONCE))).cte("dp_due")

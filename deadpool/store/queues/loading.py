@@ -106,8 +106,8 @@ class Loader:
         self._waiting: dict[Claim, tuple[Any, float] | None] = {}
         """For each attempt that waits for another's read: its row and when that was read, once it has been."""
         self._latest = Prefetch(-math.inf, 1)
-        self._with_claims: tuple[Prefetch, ...] = ()
-        """What the last two claims returned, since a claim is made while the attempts of the one before it start."""
+        self._returned_by_claims: tuple[Prefetch, ...] = ()
+        """The rows of the last two claims. A claim is made while the attempts of the one before it are starting."""
         self._last_claim_size = 0
 
     def loads_eagerly(self) -> bool:
@@ -120,7 +120,7 @@ class Loader:
 
     def forget(self, claim: Claim) -> None:
         self._expected.pop(claim, None)
-        for each in (*self._with_claims, self._latest):
+        for each in (*self._returned_by_claims, self._latest):
             each.rows.pop(claim, None)
 
     def model_to_load_with_claim(self, *, is_batch: bool, starts_at_once: bool) -> PlainModel | None:
@@ -134,12 +134,13 @@ class Loader:
     ) -> list[Claim]:
         """Run an UPDATE that claims rows, and keep what it returns as a prefetch."""
         table, now = self._table, self._database.clock.monotonic()
-        statement, as_claimed = _returning(mark, table, model)
-        as_set = itemgetter(*SET_BY_CLAIM)({"job_state": RUNNING, "job_finished_at": None, **values})
+        statement, claim_record_of = _returning(mark, table, model)
+        known_values = itemgetter(*SET_BY_CLAIM)({"job_state": RUNNING, "job_finished_at": None, **values})
 
         def read(transaction: Transaction) -> list[tuple[Any, Any]]:
             try:
-                return [(as_claimed(row), row[:] + as_set) for row in transaction.execute(statement, values).all()]
+                returned = transaction.execute(statement, values).all()
+                return [(claim_record_of(row), row[:] + known_values) for row in returned]
             except Exception as error:
                 if not _is_rows_fault(error):
                     raise
@@ -150,16 +151,17 @@ class Loader:
         found = sorted(self._database.read(read), key=lambda each: BY_DUE_TIME_AND_ID(each[0]))
         rows = {to_claim(record): row for record, row in found}
         if rows:
-            self._with_claims = (*self._with_claims[-1:], Prefetch(now, len(rows), model, rows.copy()))
+            self._returned_by_claims = (*self._returned_by_claims[-1:], Prefetch(now, len(rows), model, rows.copy()))
             self._latest.size = max(len(rows), self._latest.size)
         return list(rows)
 
     def use_prefetched(self, claims: Sequence[Claim]) -> bool:
         """Give new claims their rows, if all of those have been prefetched and are fresh. It never blocks."""
-        if claims[0].read_at:  # A prefetch may be from before the attempt's own checkpoint.
+        # A row that is read a second time, after a rollback, must not come from before the attempt's own checkpoint.
+        if claims[0].read_at:
             return False
         now = self._database.clock.monotonic()
-        for prefetch in (*self._with_claims, self._latest):
+        for prefetch in (*self._returned_by_claims, self._latest):
             if claims[0] in prefetch.rows and now - prefetch.read_at <= FRESH_FOR:
                 break
         else:

@@ -51,12 +51,13 @@ def plain_model(mapper: Mapper[Any], known: tuple[str, ...] = ()) -> PlainModel 
 
 @functools.cache
 def _session() -> Session:
-    """It shows the listeners that all sessions have."""
+    """An unused session, whose listeners are those that the application has given to all sessions."""
     return Session()
 
 
 @functools.lru_cache
 def _unless_mapped_specially(mapper: Mapper[Any], known: tuple[str, ...]) -> PlainModel | None:
+    """None for inheritance, a composite key, a SQL expression, or a job_* column that is deferred or redeclared."""
     table, loaded = mapper.local_table, {each.key: each.columns[0] for each in mapper.column_attrs if not each.deferred}
     if mapper.persist_selectable is not table or mapper.polymorphic_on is not None or len(mapper.primary_key) > 1:
         return None

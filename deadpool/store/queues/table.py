@@ -33,6 +33,7 @@ from deadpool.store.dialects.base import Query, Record, skipping_locked
 BY_DUE_TIME_AND_ID = itemgetter(5, 0)
 """For rows of `claim_columns`. By position, which is far quicker than by name."""
 RARE_STATES = frozenset({RUNNING, FAILED, SKIPPED, CANCELLED})
+"""The states that few rows are in. SQLite must be told so, or it may scan the table for them."""
 _ONE: ColumnElement[int] = literal_column("1")
 """Constants are spelt out in the claim, where each parameter adds to the time from a commit to the job's start."""
 
