@@ -90,6 +90,31 @@ def test_the_completion_finds_its_tables_after_the_job_has_changed_the_search_pa
         assert connection.scalar(text("SELECT count(*) FROM tenant.audit")) == 2
 
 
+@on_postgres
+@pytest.mark.parametrize("third_runs", ["SELECT 1", "SET LOCAL search_path = tenant", None])
+def test_each_completion_has_the_workers_search_path_and_an_idle_limit(make_pool, engine, third_runs):
+    def work(task, run):
+        connection = run.session.connection()
+        if statement := third_runs if task.id == 3 else "SELECT 1":
+            connection.exec_driver_sql(statement)
+        task.note = "changed"
+
+    with engine.begin() as connection:
+        connection.exec_driver_sql("""
+            CREATE SCHEMA tenant;
+            CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
+                INSERT INTO effects (what) VALUES (current_setting('idle_in_transaction_session_timeout'));
+                RETURN NULL;
+            END$$;
+            CREATE TRIGGER audit AFTER UPDATE ON tasks FOR EACH ROW WHEN (new.job_state = 'done')
+            EXECUTE FUNCTION audit()
+        """)
+    add(engine, Task, 5)
+    make_pool(job := Each(work), threads=1).drain()
+    assert (job.seen, states(engine, Task)) == ([1, 2, 3, 4, 5], {"done": 5})
+    assert len(limits := effects(engine)) == 5 and "0" not in limits
+
+
 @on_servers
 def test_the_completion_ignores_a_schema_map_that_the_job_has_set(make_pool, engine):
     def map_elsewhere(run):

@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import contextmanager
 
 import pytest
-from sqlalchemy import bindparam, create_engine, make_url
+from sqlalchemy import bindparam, create_engine, make_url, text
 from sqlalchemy.exc import OperationalError
 
 from deadpool import AtMost, IntentJob, Job
@@ -14,6 +14,7 @@ from tests.faults.proxy import Proxy
 from tests.faults.servers import execute
 from tests.support.app import Effect, Task, add, effects, rows, states
 from tests.support.jobs import Record, Tick
+from tests.support.scripted import Each
 from tests.support.waiting import PATIENCE, reaches, seconds, until
 
 pytestmark = pytest.mark.parametrize("kind", ["postgres", "mysql"], indirect=True)
@@ -271,3 +272,23 @@ def test_pgbouncer_in_transaction_mode(make_pool, processes, url, engine, start_
     until(lambda: processes.journal("end"))
     processes.stop(*workers)
     assert not any("ERROR" in worker.log.read_text() for worker in workers)
+
+
+def test_a_connection_that_the_server_has_only_just_ended_is_replaced(make_pool, engine, kind):
+    own_id, end, is_alive = {
+        "postgres": ("pg_backend_pid()", "SELECT pg_terminate_backend({})", "pg_stat_activity WHERE pid = {}"),
+        "mysql": ("connection_id()", "KILL {}", "information_schema.processlist WHERE id = {}"),
+    }[kind]
+    used = []
+
+    def end_the_last_and_connect(task, run):
+        with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            for id in used[-1:]:
+                connection.exec_driver_sql(end.format(id))
+                listed = text(f"SELECT 1 FROM {is_alive.format(id)}")
+                until(lambda listed=listed: not connection.scalar(listed), pause=0)
+        used.append(run.session.scalar(text(f"SELECT {own_id}")))
+
+    add(engine, Task, 10)
+    make_pool(job := Each(end_the_last_and_connect), threads=1).drain()
+    assert (job.seen, states(engine, Task)) == (list(range(1, 11)), {"done": 10})

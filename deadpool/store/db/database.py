@@ -23,7 +23,7 @@ from deadpool.model.text import headline
 from deadpool.rules.repeats import RepeatCounter
 from deadpool.store.db import errors
 from deadpool.store.db.clock import Clock
-from deadpool.store.db.engines import BACKEND, coordination_engine, open_engine, read_url
+from deadpool.store.db.engines import BACKEND, coordination_engine, note_idle, open_engine, read_url, seconds_idle
 from deadpool.store.db.transaction import Transaction, with_schema_map
 from deadpool.store.dialects import DIALECTS, Dialect, drivers
 from deadpool.store.dialects.base import Backend, Cut, Home
@@ -32,6 +32,8 @@ from deadpool.store.schema.tables import Tables, tables_in
 SIMULATED = "deadpool.simulated"
 """In the `info` of a simulation's sessions, or of the test's connection: the simulation's Database."""
 LONGEST_WAIT_FOR_END = 2.0
+JUST_USED = 0.02
+"""A connection that has been idle for fewer seconds than this needs no ping, if its socket is still open."""
 LONGEST_SCHEMA = 63
 log = logging.getLogger("deadpool")
 T = TypeVar("T")
@@ -61,6 +63,7 @@ class Database:
         self.application = database if isinstance(database, Engine) else open_engine(self.url, self.dialect, threads)
         self.coordination = coordination_engine(self.application, self.dialect, patience, self.watched)
         if self.owns_engine:
+            event.listen(self.application, "checkin", note_idle)
             event.listen(self.application, "checkout", self._ping)
         self.schema_map = self.application.get_execution_options().get("schema_translate_map")
         self.async_engine = async_engine
@@ -187,8 +190,10 @@ class Database:
 
     def _ping(self, raw: Any, record: Any, proxy: object) -> None:
         """A `checkout` listener, in place of pool_pre_ping, which would wait for ever on a connection that hangs."""
-        if not record.info.get("deadpool.used"):
-            record.info["deadpool.used"] = True
+        if (idle := seconds_idle(record)) is None:
+            return
+        # A firewall drops only links that have long been idle, and a close by the server makes the socket readable.
+        if idle < JUST_USED and drivers.has_received_nothing(self.application.driver, raw):
             return
         try:
             self.dialect.ping(self.application, raw, self.watched)

@@ -1,6 +1,5 @@
 """From what the user gave as `database` to the engines that we use."""
 
-import math
 import threading
 import time
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from deadpool.store.dialects import DIALECTS, Dialect, drivers
 from deadpool.store.dialects.base import Backend, Watch
 
 BACKEND = "deadpool.backend"
+_IDLE_SINCE = "deadpool.idle_since"
 
 
 class HookFailed(Unavailable):
@@ -125,7 +125,7 @@ def coordination_engine(application: Engine, dialect: Dialect, patience: float, 
         execution_options={"schema_translate_map": schemas},
     )
     dialect.for_coordination(engine)
-    event.listen(engine, "checkin", lambda _, record: record.info.update(idle_since=time.monotonic()))
+    event.listen(engine, "checkin", note_idle)
 
     @event.listens_for(engine, "connect")
     def identify(raw: object, record: Any) -> None:
@@ -134,10 +134,21 @@ def coordination_engine(application: Engine, dialect: Dialect, patience: float, 
 
     @event.listens_for(engine, "checkout")
     def replace_if_dropped(raw: object, record: Any, proxy: object) -> None:
-        if time.monotonic() - record.info.pop("idle_since", math.inf) > dialect.longest_idle(patience):
+        if (seconds_idle(record) or 0) > dialect.longest_idle(patience):
             raise DisconnectionError
 
     return engine
+
+
+def note_idle(raw: object, record: Any) -> None:
+    """A `checkin` listener."""
+    record.info[_IDLE_SINCE] = time.monotonic()
+
+
+def seconds_idle(record: Any) -> float | None:
+    """For a `checkout` listener: how long the connection has been in its pool, or None if it is new."""
+    since: float | None = record.info.pop(_IDLE_SINCE, None)
+    return None if since is None else time.monotonic() - since
 
 
 def backend_of(pooled: Any, engine: Engine, dialect: Dialect) -> Backend | None:

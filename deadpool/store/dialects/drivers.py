@@ -1,13 +1,14 @@
 """What differs between the drivers of one database. Every use of a driver's private names is here."""
 
 import os
+import select
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
-from sqlalchemy import Engine
+from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError
 
 TESTED = {
@@ -89,7 +90,7 @@ def socket_closer(driver: str, native: Any) -> Callable[[], None]:
     descriptor = inode = None
     # A connection that has died raises the driver's own error here. Its next statement gets it replaced.
     with suppress(Exception):
-        descriptor = (_SOCKETS[driver](native) if driver in _SOCKETS else native).fileno()
+        descriptor = _descriptor(driver, native)
         inode = os.fstat(descriptor).st_ino
 
     def close() -> None:
@@ -105,6 +106,17 @@ def socket_closer(driver: str, native: Any) -> Callable[[], None]:
                 twin.shutdown(socket.SHUT_RDWR)
 
     return close
+
+
+def has_received_nothing(driver: str, native: Any) -> bool:
+    """Whether an idle connection's socket is known to be open, with nothing to read. It does not wait."""
+    with suppress(Exception):
+        return not select.select([_descriptor(driver, native)], [], [], 0)[0]
+    return False
+
+
+def _descriptor(driver: str, native: Any) -> int:
+    return int((_SOCKETS[driver](native) if driver in _SOCKETS else native).fileno())
 
 
 def backend_id(driver: str, native: Any) -> int | None:
@@ -128,6 +140,19 @@ def notifications(driver: str, native: Any) -> Iterator[str]:
         native.poll()
         while native.notifies:
             yield native.notifies.pop(0).payload
+
+
+def read_text(connection: Connection, query: str) -> str:
+    """The text in the first column of a query that can be repeated, in a PostgreSQL connection's transaction.
+
+    Each attempt that connects runs one. psycopg's cursor would give up the GIL many times, and libpq's call does once.
+    """
+    if connection.dialect.driver == "psycopg" and not connection.dialect.is_async:
+        native: Any = connection.connection.driver_connection
+        with suppress(Exception):  # The query then fails below too, with an error that SQLAlchemy has handled.
+            if native.info.transaction_status.name == "INTRANS":
+                return str(native.pgconn.exec_(query.encode()).get_value(0, 0).decode(native.info.encoding))
+    return str(connection.exec_driver_sql(query).scalar())
 
 
 def execute_and_commit(driver: str, raw: Any, statement: str) -> None:

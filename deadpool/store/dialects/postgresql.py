@@ -111,7 +111,7 @@ class Postgresql(PostgresqlStatements):
 
     def before_outcome(self, connection: Connection, patience: float | None, home: Home) -> Undo:
         limit = f", set_config('{_IDLE_LIMIT}', '{round(patience * 1000)}', true)" if patience else ""
-        theirs = connection.exec_driver_sql(f"SELECT current_setting('search_path'){limit}").scalar()
+        theirs = drivers.read_text(connection, f"SELECT current_setting('search_path'){limit}")
 
         def set_path(path: object) -> None:
             if theirs != home.search_path:
