@@ -50,10 +50,11 @@ class Inbox:
         self._lock = threading.Lock()
         self.wakeup = threading.Event()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, *, wake: bool = True) -> None:
+        """Without `wake`, the message waits for the dispatcher's next step."""
         with self._lock:
             self._messages[message] = None
-        if not self.wakeup.is_set():
+        if wake and not self.wakeup.is_set():
             self.wakeup.set()
 
     @property

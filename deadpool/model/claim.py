@@ -202,6 +202,8 @@ class Outcome:
     """Whether its attempt has logged it, as it does a failure."""
     changes: Changes | None = None
     """What is written together with it, under the same guard."""
+    queued_at: float = 0.0
+    """When it was left to the recorder, on the monotonic clock."""
 
     @property
     def row_state(self) -> str:

@@ -5,7 +5,6 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from operator import attrgetter
 
 from deadpool.executor.bulkheads import Call, MakeBulkheads
@@ -26,21 +25,16 @@ OnRecorded = Callable[[Queue, Sequence[Outcome], Sequence[Outcome]], None]
 """Given one job's queue, the outcomes that were written, and those that the guard refused."""
 
 
-@dataclass(slots=True)
-class Entry:
-    queue: Queue
-    outcome: Outcome
-    added_at: float
-
-
 class Backlog:
     """One table's unwritten outcomes. Any thread adds to `new`; all else belongs to the call that is writing."""
 
     def __init__(self, queue: Queue) -> None:
         self.activity = Activity.on_table("recording outcomes in", queue)
-        self.new: deque[Entry] = deque()
-        self.to_try_again: deque[Entry] = deque()
-        self.being_written: list[Entry] = []
+        self.queues: dict[str, Queue] = {}
+        """By the name of their job."""
+        self.new: deque[Outcome] = deque()
+        self.to_try_again: deque[Outcome] = deque()
+        self.being_written: list[Outcome] = []
         self.largest_group = LARGEST_GROUP
         """It shrinks when a group cannot be written, which may be because it takes too long."""
         self.is_blocked = False
@@ -71,17 +65,19 @@ class Recorder:
         backlog = self._backlogs.get(table)
         return len(backlog.new) + len(backlog.to_try_again) if backlog else 0
 
-    def oldest_entries(self) -> list[Entry]:
+    def oldest_unwritten(self) -> list[Outcome]:
         """For each table, the unwritten outcome that has waited longest."""
         unwritten = (
             [*each.being_written, *each.to_try_again.copy(), *each.new.copy()] for each in list(self._backlogs.values())
         )
-        return [min(entries, key=attrgetter("added_at")) for entries in unwritten if entries]
+        return [min(outcomes, key=attrgetter("queued_at")) for outcomes in unwritten if outcomes]
 
     def add(self, queue: Queue, outcomes: Sequence[Outcome], *, urgent: bool) -> None:
         backlog = self._backlogs.get(queue.table) or self._backlogs.setdefault(queue.table, Backlog(queue))
-        now = self._clock.monotonic()
-        backlog.new.extend([Entry(queue, each, now) for each in outcomes])
+        backlog.queues[queue.spec.name], now = queue, self._clock.monotonic()
+        for each in outcomes:
+            each.queued_at = now
+        backlog.new.extend(outcomes)
         # Setting an event takes its lock, which is too costly to do for every row.
         if (urgent or len(backlog.new) >= GROUP or len(outcomes) > 1) and not self._urgent.is_set():
             self._urgent.set()
@@ -127,50 +123,47 @@ class Recorder:
         self._write_group(backlog, backlog.to_try_again, tried_before)
         backlog.is_blocked = len(backlog.to_try_again) >= tried_before
 
-    def _write_group(self, backlog: Backlog, source: deque[Entry], count: int) -> None:
+    def _write_group(self, backlog: Backlog, source: deque[Outcome], count: int) -> None:
         if not count:
             return
         began = self._clock.monotonic()
-        backlog.being_written = entries = [source.popleft() for _ in range(min(count, backlog.largest_group))]
-        unwritten = [entries]
+        backlog.being_written = group = [source.popleft() for _ in range(min(count, backlog.largest_group))]
+        unwritten = [group]
         try:
             while unwritten:
                 unwritten[-1:] = self._write(backlog, unwritten[-1], again=source is not backlog.new)
         except (Busy, Unavailable):
-            self._try_again(backlog, [entry for part in reversed(unwritten) for entry in part])
-            if len(entries) > 1:
-                backlog.largest_group = max(1, len(entries) // 4)
+            self._try_again(backlog, [each for part in reversed(unwritten) for each in part])
+            if len(group) > 1:
+                backlog.largest_group = max(1, len(group) // 4)
             raise
         finally:
             backlog.being_written = []
         if self._clock.monotonic() - began < self._quick_write:
             backlog.largest_group = min(2 * backlog.largest_group, LARGEST_GROUP)
 
-    def _write(self, backlog: Backlog, entries: list[Entry], *, again: bool) -> list[list[Entry]]:
+    def _write(self, backlog: Backlog, outcomes: list[Outcome], *, again: bool) -> list[list[Outcome]]:
         """Write these outcomes in one transaction, or return the halves into which they must be split."""
-        outcomes = [each.outcome for each in entries]
         try:
-            result = entries[0].queue.record(outcomes, again=again)
+            result = backlog.queues[outcomes[0].claim.job].record(outcomes, again=again)
         except (Busy, Unavailable):
             raise
         except Exception as error:
             # Some row refuses its write, by a trigger or a constraint. It must not hold the others back.
-            if half := len(entries) // 2:
-                return [entries[half:], entries[:half]]
+            if half := len(outcomes) // 2:
+                return [outcomes[half:], outcomes[:half]]
             if outcomes[0].changes:
                 self._commit_alone(outcomes)
                 return []
             self._events.trouble(backlog.activity.what, error, outcomes[0].claim.job)
             result = RecordResult(lost=outcomes)
-        if locked := set(result.locked):
-            self._try_again(backlog, [each for each in entries if each.outcome in locked])
+        self._try_again(backlog, result.locked)
         written, lost = grouped(result.written, _JOB), grouped(result.lost, _JOB)
-        for queue in dict.fromkeys(each.queue for each in entries):
-            if (job := queue.spec.name) in written or job in lost:
-                self._recorded(queue, written.get(job, ()), lost.get(job, ()))
+        for job in written | lost:
+            self._recorded(backlog.queues[job], written.get(job, ()), lost.get(job, ()))
         return []
 
-    def _try_again(self, backlog: Backlog, entries: list[Entry]) -> None:
-        backlog.to_try_again.extend(each for each in entries if not each.outcome.changes)
-        if with_changes := [each.outcome for each in entries if each.outcome.changes]:
+    def _try_again(self, backlog: Backlog, outcomes: list[Outcome]) -> None:
+        backlog.to_try_again.extend(each for each in outcomes if not each.changes)
+        if with_changes := [each for each in outcomes if each.changes]:
             self._commit_alone(with_changes)

@@ -1,12 +1,13 @@
 """Keeps every attempt of a worker, from its claim until its outcome is in the database."""
 
 import itertools
+import math
 import threading
 from collections.abc import Sequence
 from datetime import datetime
 
 from deadpool.executor.attempts.attempt import PERFORM, Attempt, Recorded, Result, Unrecorded
-from deadpool.executor.attempts.recorder import Recorder
+from deadpool.executor.attempts.recorder import LINGER, Recorder
 from deadpool.executor.attempts.uncommitted import Uncommitted
 from deadpool.executor.bulkheads import MakeBulkheads
 from deadpool.executor.inbox import Inbox, RowsRecorded
@@ -53,6 +54,7 @@ class AttemptTracker:
         """Failure hooks and commits that wait for the prober: for an outage to end, or for their table's lock."""
         self._recovered: Claim | None = None
         self._recovered_lock = threading.Lock()
+        self._woke_dispatcher_at = -math.inf
         self.interrupted, self.emptied = threading.Event(), threading.Event()
 
     # Adding attempts
@@ -123,14 +125,15 @@ class AttemptTracker:
             attempt.queue.holds.expect(result.outcomes)
         if not result.outcomes[0].changes:  # Writing those may be what causes the row's outages.
             self._outages.forget(attempt.claims[0])
+        spec = attempt.spec
+        holds_others_up = bool(spec.limit_keys) or not spec.recoveries or attempt.claims[0] is self._recovered
+        is_urgent = holds_others_up or not others_wait
         if isinstance(result, Recorded):
-            self._recorded(attempt.queue, result.outcomes, ())
+            self._recorded(attempt.queue, result.outcomes, (), is_urgent=is_urgent)
         elif isinstance(result, Unrecorded):
             if result.outcomes[0].changes:
                 self.uncommitted.add(attempt)
-            spec = attempt.spec
-            holds_others_up = bool(spec.limit_keys) or not spec.recoveries or attempt.claims[0] is self._recovered
-            self.recorder.add(attempt.queue, result.outcomes, urgent=holds_others_up or not others_wait)
+            self.recorder.add(attempt.queue, result.outcomes, urgent=is_urgent)
         return []
 
     def interrupt(self, attempt: Attempt, stop: Stop) -> None:
@@ -248,7 +251,9 @@ class AttemptTracker:
             self._deferred += self._add([self.by_claim[each.claim].to_commit(each)])
         self._outages.probe_wanted.set()
 
-    def _recorded(self, queue: Queue, written: Sequence[Outcome], lost: Sequence[Outcome]) -> None:
+    def _recorded(
+        self, queue: Queue, written: Sequence[Outcome], lost: Sequence[Outcome], *, is_urgent: bool = True
+    ) -> None:
         self._events.outcomes(queue.spec, written, lost)
         queue.holds.settle(written, lost)
         if queue.streams:
@@ -257,9 +262,12 @@ class AttemptTracker:
         had_recovered = self._recovered in self.by_claim
         for outcome in itertools.chain(written, lost):
             self.by_claim.pop(outcome.claim, None)
-        self._inbox.send(
-            RowsRecorded(queue.spec.name, _due_again_at(written), had_recovered and self.may_claim_recovered)
-        )
+        message = RowsRecorded(queue.spec.name, _due_again_at(written), had_recovered and self.may_claim_recovered)
+        now, makes_rows_due = self._clock.monotonic(), bool(message.due_again_at or queue.streams or queue.spec.repeat)
+        # Attempts that commit alone would each cost the dispatcher a step, so routine ones wake it once in a LINGER.
+        if wake := is_urgent or makes_rows_due or not self.by_claim or now >= self._woke_dispatcher_at + LINGER:
+            self._woke_dispatcher_at = now
+        self._inbox.send(message, wake=wake)
         if not self.by_claim:
             self.emptied.set()
 

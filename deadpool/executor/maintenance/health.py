@@ -51,9 +51,9 @@ class WorkerHealth:
         for route in self._outages.down():
             if error := route.error:
                 found.append(f"it cannot commit, and starts nothing: {headline(error)}")
-        for entry in self._tracker.recorder.oldest_entries():
-            if (seconds := self._clock.monotonic() - entry.added_at) > self._stalled_after:
-                found.append(f"{entry.queue.spec.name} has an outcome that has waited {seconds:.0f} s to be written")
+        for outcome in self._tracker.recorder.oldest_unwritten():
+            if (seconds := self._clock.monotonic() - outcome.queued_at) > self._stalled_after:
+                found.append(f"{outcome.claim.job} has an outcome that has waited {seconds:.0f} s to be written")
         found += self._troubles.problems() + self._event_queue.problems() + self._dispatcher.stalls.problems
         return self._with_worker_id(found)
 
