@@ -90,6 +90,8 @@ class WorkerThreads:
         self._wait_for_attempts(time.monotonic() + SHUTDOWN_GRACE + 1, lambda: False)
         self._store.wakeups.unsubscribe(worker)
         self._end_threads(time.monotonic() + 1)
+        for queue in self._queues:
+            queue.note_stop()
         worker.events.log.write_counts()
         # On a thread, since the database may be what went wrong. A worker's row that is left expires by itself.
         leaving = threading.Thread(target=self._leave, name="deadpool-leave", daemon=True)

@@ -130,6 +130,10 @@ def choose_in_turn(request: ClaimRequest, allowance: Allowance, candidates: Cand
     return attempts
 
 
+def in_batches(claims: list[Claim], size: int) -> list[list[Claim]]:
+    return [claims[start : start + size] for start in range(0, len(claims), size)]
+
+
 def results(
     request: ClaimRequest, allowance: Allowance, shares: Mapping[Demand, int], found: Mapping[Demand, int]
 ) -> dict[Demand, DemandResult]:
@@ -186,8 +190,8 @@ def _as_batches(request: ClaimRequest, allowance: Allowance, in_turn: list[Claim
     spec = request.demands[0].spec
     # A row that has been tried before runs alone, so that a bad one cannot fail its neighbours twice.
     attempts = [[claim] for claim in in_turn if claim.attempt > 1]
-    if batch := [claim for claim in in_turn if claim.attempt == 1]:
-        attempts.insert(0 if batch[0] is in_turn[0] else len(attempts), batch)
+    batches = in_batches([claim for claim in in_turn if claim.attempt == 1], spec.batch_size)
+    attempts = batches + attempts if in_turn and in_turn[0].attempt == 1 else attempts + batches
     attempts = attempts[: min(request.attempts, allowance.slots(spec))]
     if spec.concurrency:
         # Running batches are counted by their tokens, so each needs its own.

@@ -3,6 +3,7 @@
 import enum
 import threading
 import uuid
+import weakref
 from datetime import UTC, datetime
 
 import pytest
@@ -130,6 +131,41 @@ def test_a_batch_is_one_call_with_a_key_for_each_row(make_pool, engine):
     make_pool(job := InBatches(work).using(batch_size=10), threads=1).drain()
     assert [len(each) for each in job.seen] == [10, 10, 5]
     assert len(set(effects(engine))) == 25 and states(engine, Task) == {"done": 25}
+
+
+def test_batches_that_are_claimed_together_stand_or_fall_apart(make_pool, engine):
+    together, claimed_at = threading.Barrier(3), set()
+
+    def work(batch, run):
+        claimed_at.add(run.started_at)
+        together.wait(PATIENCE)
+        run.session.add_all(Effect(what=str(task.id)) for task in batch)
+        if run.id == 4:
+            raise ValueError
+
+    add(engine, Task, 7)
+    make_pool(job := InBatches(work).using(batch_size=3)).drain()
+    assert (sorted(job.seen), len(claimed_at)) == ([[1, 2, 3], [4, 5, 6], [7]], 1)
+    assert [row.job_state for row in rows(engine, Task)] == ["done"] * 3 + ["failed"] * 3 + ["done"]
+    assert sorted(effects(engine)) == ["1", "2", "3", "7"]
+
+
+@pytest.mark.parametrize("count", [40, 45])
+def test_a_worker_with_nothing_left_to_do_keeps_no_objects_of_its_batches(make_pool, engine, count):
+    objects = weakref.WeakSet()
+    add(engine, Task, count)
+    with make_pool(InBatches(lambda batch, run: objects.update(batch)).using(batch_size=10), threads=1) as pool:
+        pool.drain()
+        until(lambda: not objects)
+    assert states(engine, Task) == {"done": count}
+
+
+def test_nor_does_one_that_was_stopped_in_the_middle_of_a_backlog(make_pool, engine):
+    objects = weakref.WeakSet()
+    add(engine, Task, 2000)
+    with make_pool(job := InBatches(lambda batch, run: objects.update(batch)).using(batch_size=5), threads=1):
+        until(lambda: len(job.seen) > 3)
+    until(lambda: not objects)
 
 
 def test_batch_fail_fails_one_row_and_its_writes_stay(make_pool, engine):

@@ -8,6 +8,8 @@ from deadpool.grouping import grouped
 
 HORIZON = 1.0
 """A worker claims only what it can start within about this many seconds."""
+MOST_ROWS_IN_BATCHES = 1000
+"""For a claim of several. With more, the last batch's rows would be stale when it started, and be read again."""
 
 
 def portions(runner: Runner, jobs: Sequence[JobState], attempts_on_runner: int, now: float) -> dict[JobState, int]:
@@ -39,7 +41,7 @@ def portions_of_reserve(runner: Runner, jobs: Sequence[JobState], now: float) ->
 
 def _shares(jobs: Sequence[JobState], free: float, idle_places: int) -> dict[JobState, int]:
     """A job whose attempt does not fit holds up those after it, and so cannot starve."""
-    jobs = [job for job in jobs if len(job.line.waiting) <= job.line.low_water]
+    jobs = list(filter(_is_time_to_claim, jobs))
     free += 1e-9
     even_share = free / max(len(jobs), 1)
     shares: dict[JobState, int] = {}
@@ -56,12 +58,27 @@ def _shares(jobs: Sequence[JobState], free: float, idle_places: int) -> dict[Job
     return shares
 
 
+def _is_time_to_claim(job: JobState) -> bool:
+    """Batches that wait while a place is idle are about to start, so the next claim need not wait for them."""
+    return len(job.line.waiting) <= job.line.low_water or (job.spec.batched and job.runner.idle_places > 0)
+
+
 def _seconds(job: JobState, attempts: int) -> float:
     return min(attempts, job.spec.concurrency.n if job.spec.concurrency else attempts) * _cost(job.line)
 
 
 def _is_left_waiting(job: JobState, shares: Mapping[JobState, int]) -> bool:
     return job not in shares and not job.line.waiting
+
+
+def most_rows(job: JobState, attempts: int) -> int:
+    """The rows that a claim for this many attempts may take. It takes several batches if all can start at once."""
+    spec = job.spec
+    if not spec.batched:
+        return attempts
+    if spec.limit_keys or job.queue.tenant_column is not None:  # The claim would lock rows that it then had to leave.
+        return spec.batch_size
+    return spec.batch_size * max(1, min(attempts, job.runner.idle_places, MOST_ROWS_IN_BATCHES // spec.batch_size))
 
 
 def low_water(job: JobState) -> int:

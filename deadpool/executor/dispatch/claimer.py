@@ -215,7 +215,7 @@ class Claimer:
             return {first: Fared(False, True, False, None, False)}
         if first in self.rotations:
             return {first: self._claim_for_tenants(first, portions[first])}
-        demands = {job: Demand(job.spec, _most_rows(job, attempts)) for job, attempts in portions.items()}
+        demands = {job: Demand(job.spec, capacity.most_rows(job, attempts)) for job, attempts in portions.items()}
         rows, attempts = sum(each.most for each in demands.values()), sum(portions.values())
         result, got_any = self._claim(first, list(demands.values()), rows, attempts, only_scheduled)
         may_leave = self._may_leave_due_rows(first, got_any)
@@ -236,7 +236,7 @@ class Claimer:
         }
 
     def _claim_for_tenants(self, job: JobState, attempts: int) -> Fared:
-        rotation, rows = self.rotations[job], _most_rows(job, attempts)
+        rotation, rows = self.rotations[job], capacity.most_rows(job, attempts)
         demands = rotation.next_demands(rows)
         earlier = [each for each in self._tracker.active() if each.queue is job.queue] if rotation.has_weights else []
         result, got_any = self._claim(job, demands, rows, attempts, False) if demands else (NOTHING_CLAIMED, False)
@@ -273,7 +273,7 @@ class Claimer:
         spec, token = first.spec, new_claim_token(self._worker_id)
         eligible, order = spec.eligible() if spec.eligible else None, _as_list(spec.order()) if spec.order else ()
         may_claim_recovered = self._tracker.may_claim_recovered
-        at_once = first.runner.places.any_free and not first.line.waiting
+        at_once = first.runner.idle_places > 0
         request = ClaimRequest(
             demands, rows, attempts, token, self._lease, may_claim_recovered, eligible, order, only_scheduled, at_once
         )
@@ -300,10 +300,6 @@ class Claimer:
 
 def _by_turn(job: JobState) -> tuple[int, int]:
     return -job.spec.priority, job.last_turn
-
-
-def _most_rows(job: JobState, attempts: int) -> int:
-    return job.spec.batch_size if job.spec.batched else attempts
 
 
 def _as_list(order: Any) -> Sequence[Any]:

@@ -74,6 +74,10 @@ class Places:
         self._free.append(None)
 
     @property
+    def free(self) -> int:
+        return len(self._free)
+
+    @property
     def any_free(self) -> bool:
         return bool(self._free)
 
@@ -107,6 +111,11 @@ class Runner(ABC):
     @property
     def size(self) -> int:
         return self.places.size + self.reserve.size + self._spare.size
+
+    @property
+    def idle_places(self) -> int:
+        """How many ordinary places are free and have no attempt waiting for them."""
+        return max(self.places.free - sum(len(line.waiting) for line in self.waiting_lines()), 0)
 
     @property
     def needs_reserve(self) -> bool:

@@ -116,4 +116,5 @@ def _in_one_statement(queue: "Queue", request: ClaimRequest) -> ClaimResult | No
     if not (claims := queue.claims_made_by(statement, values, request, now)):
         return None
     results = {request.demands[0]: DemandResult(has_more=len(claims) == request.rows)}
-    return ClaimResult([claims] if spec.batched else [[each] for each in claims], results)
+    attempts = allocation.in_batches(claims, spec.batch_size) if spec.batched else [[each] for each in claims]
+    return ClaimResult(attempts, results)

@@ -134,6 +134,9 @@ class IntentQueue(Queue):
     def forget(self, claim: Claim) -> None:
         self.loader.forget(claim)
 
+    def note_stop(self) -> None:
+        self.loader.recent_objects.clear()
+
     def prune(self, jobs: Sequence[str], keep: timedelta) -> bool:
         return retention.prune_intents(self, keep, self._undeletable)
 
@@ -180,8 +183,13 @@ class IntentQueue(Queue):
         loader, token = self.loader, request.claim_token
         model = loader.model_to_load_with_claim(is_batch=self.spec.batched, starts_at_once=request.starts_at_once)
         if model is None or self.spec.isolation == "process":
-            return super().claims_made_by(mark, values, request, now)
-        return loader.load_with_claim(model, mark, values, lambda row: self.to_claim(row, token, now))
+            claims = super().claims_made_by(mark, values, request, now)
+        else:
+            claims = loader.load_with_claim(model, mark, values, lambda row: self.to_claim(row, token, now))
+        if self.spec.batched:  # A claim that is not full may be the last for a long time, and so keeps nothing.
+            is_full = len(claims) == request.rows
+            loader.recent_objects.note_claim(len(claims) if is_full else 0, self.database.clock.monotonic())
+        return claims
 
     def unloaded(self, claims: Sequence[Claim]) -> list[Claim]:
         return [] if not claims or self.loader.use_prefetched(claims) else list(claims)

@@ -19,6 +19,7 @@ from sqlalchemy import (
     Float,
     Integer,
     Numeric,
+    Result,
     String,
     Time,
     Update,
@@ -35,20 +36,22 @@ from deadpool.model.intent import RUNNING
 from deadpool.store.db.database import Database
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Dialect, Query
-from deadpool.store.queues.plain_models import PlainModel, plain_model
+from deadpool.store.queues.plain_models import PlainModel, RecentObjects, plain_model
 from deadpool.store.queues.table import BY_DUE_TIME_AND_ID, QueueTable, is_claimed
 
 EAGER = ("joined", "selectin", "subquery", "immediate", False)
 _SMALL_TYPES = (Boolean, Date, DateTime, Float, Integer, Numeric, Time, Uuid)
 Hold = Callable[[Sequence[object]], None]
 """Given every object that was loaded: the rows, and what their relationships brought along."""
+Pick = Callable[[Sequence[Any]], Any]
 FRESH_FOR = 0.046
 """How old, in seconds, a row may be when its attempt gets it. The promise is 50 ms, when `perform` is called."""
 USE_WITHIN = 0.036
 """A prefetch is sized so that its last row should be used this long after it was read."""
 MOST_ROWS, WIDEST_ROW = 500, 32 * 1024
 """These keep what is read for waiting attempts within 16 MB. A row of more bytes is read by its own attempt."""
-SET_BY_CLAIM = ("job_state", "job_finished_at", "job_worker", "job_lease_until")
+SENT_BY_CLAIM = ("job_worker", "job_lease_until")
+SET_BY_CLAIM = ("job_state", "job_finished_at", *SENT_BY_CLAIM)
 """A claim knows these columns' values, so it need not read them back."""
 LONGEST_WAIT = 1.0
 """How long an attempt waits for another's read, which may hang, before it reads its own row."""
@@ -64,6 +67,8 @@ class Prefetch:
     model: PlainModel | None = None
     rows: dict[Claim, Any] = field(default_factory=dict)
     """Those that have not been used: the values of the model's columns, or with no model the objects themselves."""
+    known: dict[str, Any] = field(default_factory=dict)
+    """The values of the attributes that the model does not read."""
     used: int = 1
     ready_at: float | None = None
     """When the read ended. On a crowded machine, a read of one row takes as long as a read of many."""
@@ -72,7 +77,7 @@ class Prefetch:
     def take(self, claim: Claim) -> Any:
         """The claim's object, or None if its row is not here."""
         found = self.rows.pop(claim, None)
-        return self.model.build(found) if self.model and found is not None else found
+        return self.model.build(found, self.known) if self.model and found is not None else found
 
     def next_size(self, now: float) -> int:
         """How many rows the next prefetch should read.
@@ -109,6 +114,7 @@ class Loader:
         self._returned_by_claims: tuple[Prefetch, ...] = ()
         """The rows of the last two claims. A claim is made while the attempts of the one before it are starting."""
         self._last_claim_size = 0
+        self.recent_objects = RecentObjects()
 
     def loads_eagerly(self) -> bool:
         mappers = self._mapper.self_and_descendants
@@ -134,26 +140,29 @@ class Loader:
     ) -> list[Claim]:
         """Run an UPDATE that claims rows, and keep what it returns as a prefetch."""
         table, now = self._table, self._database.clock.monotonic()
-        statement, claim_record_of = _returning(mark, table, model)
-        known_values = itemgetter(*SET_BY_CLAIM)({"job_state": RUNNING, "job_finished_at": None, **values})
+        statement, claim_record_of, due_time_and_id = _returning(mark, table, model)
 
-        def read(transaction: Transaction) -> list[tuple[Any, Any]]:
+        def read(transaction: Transaction) -> list[Any] | None:
             try:
-                returned = transaction.execute(statement, values).all()
-                return [(claim_record_of(row), row[:] + known_values) for row in returned]
+                return _all_values(transaction.execute(statement, values))
             except Exception as error:
                 if not _is_rows_fault(error):
                     raise
+            return None
+
+        if (returned := self._database.read(read)) is None:
             # The claims stand though a row cannot be read. Each attempt's own load shows which.
             ours = select(*table.claim_columns).where(is_claimed(table.c), table.c.job_worker == values["job_worker"])
-            return [(record, None) for record in transaction.execute(ours)]
-
-        found = sorted(self._database.read(read), key=lambda each: BY_DUE_TIME_AND_ID(each[0]))
-        rows = {to_claim(record): row for record, row in found}
-        if rows:
-            self._returned_by_claims = (*self._returned_by_claims[-1:], Prefetch(now, len(rows), model, rows.copy()))
-            self._latest.size = max(len(rows), self._latest.size)
-        return list(rows)
+            records = self._database.read(lambda transaction: transaction.execute(ours).all())
+            return list(map(to_claim, sorted(records, key=BY_DUE_TIME_AND_ID)))
+        returned.sort(key=due_time_and_id)
+        claims = list(map(to_claim, map(claim_record_of, returned)))
+        if claims:
+            known = {"job_state": RUNNING, "job_finished_at": None, **{name: values[name] for name in SENT_BY_CLAIM}}
+            prefetch = Prefetch(now, len(claims), model, dict(zip(claims, returned, strict=True)), known)
+            self._returned_by_claims = (*self._returned_by_claims[-1:], prefetch)
+            self._latest.size = max(len(claims), self._latest.size)
+        return claims
 
     def use_prefetched(self, claims: Sequence[Claim]) -> bool:
         """Give new claims their rows, if all of those have been prefetched and are fresh. It never blocks."""
@@ -170,6 +179,7 @@ class Loader:
             if (row := prefetch.take(claim)) is None:
                 return False
             claim.row, claim.read_at = row, prefetch.read_at
+            self.recent_objects.keep(row)
             self._expected.pop(claim, None)
         prefetch.used, prefetch.last_used_at = prefetch.used + 1, now
         return True
@@ -267,7 +277,8 @@ class Loader:
     def _values_of(self, model: PlainModel, transaction: Transaction, claims: Sequence[Claim]) -> dict[Claim, Any]:
         """As `_rows_of`, with the values of the model's columns in place of each object."""
         query, (id,) = _columns_only(self._narrow_by_ids, model), model.positions_of([self._table.id])
-        rows = {row[id]: row[:] for row in transaction.execute(query, {"dp_ids": [each.id for each in claims]}).all()}
+        found = transaction.execute(query, {"dp_ids": [each.id for each in claims]})
+        rows = {row[id]: row for row in _all_values(found)}
         return {claim: rows.get(claim.id) for claim in claims}
 
     def _rows_of(self, query: Query, session: Session, claims: Sequence[Claim]) -> dict[Claim, Any]:
@@ -285,9 +296,15 @@ def _is_rows_fault(error: Exception) -> bool:
 
 
 @functools.lru_cache
-def _returning(mark: Update, table: QueueTable, model: PlainModel) -> tuple[Executable, Callable[[Any], Any]]:
-    """The UPDATE that returns the model's columns, and what picks the table's `claim_columns` out of those."""
-    return mark.returning(*model.columns), itemgetter(*model.positions_of(table.claim_columns))
+def _returning(mark: Update, table: QueueTable, model: PlainModel) -> tuple[Executable, Pick, Pick]:
+    """The UPDATE that returns the model's columns, and what picks out of those the `claim_columns`, and their order."""
+    positions = model.positions_of(table.claim_columns)
+    return mark.returning(*model.columns), itemgetter(*positions), itemgetter(*BY_DUE_TIME_AND_ID(positions))
+
+
+def _all_values(result: Result[Any]) -> list[tuple[Any, ...]]:
+    """Each row as a tuple. It fetches a few at a time, since many `Row`s at once would start the garbage collector."""
+    return [row[:] for rows in result.partitions(100) for row in rows]
 
 
 @functools.lru_cache

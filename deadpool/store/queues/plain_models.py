@@ -4,7 +4,9 @@ A query builds all its objects at once, which keeps the garbage collector busy. 
 """
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import ColumnElement
@@ -15,6 +17,8 @@ from deadpool.model.intent import id_column, job_columns
 
 _LAZY = ("select", True, "raise", "raise_on_sql", "dynamic", "write_only")
 """The kinds of relationship for which a query does nothing."""
+QUICK_SUCCESSION = 0.2
+"""The most seconds between two claims of a job whose batches are quick."""
 
 
 class PlainModel:
@@ -22,7 +26,7 @@ class PlainModel:
 
     def __init__(self, mapper: Mapper[Any], known: Collection[str]) -> None:
         read = [each for each in mapper.column_attrs if not each.deferred and each.key not in known]
-        self.columns, self._keys = [each.columns[0] for each in read], [*(each.key for each in read), *known]
+        self.columns, self._keys = [each.columns[0] for each in read], [each.key for each in read]
         self._new_instance: Callable[[], object] = mapper.class_manager.new_instance
         self._identity_class = mapper.identity_key_from_primary_key(())[0]
         (self._primary_key,) = self.positions_of(mapper.primary_key)
@@ -31,12 +35,37 @@ class PlainModel:
         names = [each.name for each in self.columns]
         return [names.index(each.name) for each in columns]
 
-    def build(self, values: Sequence[Any]) -> object:
-        """The detached object that has these values: those of `columns`, and then those of the known attributes."""
-        row = self._new_instance()
-        instance_dict(row).update(zip(self._keys, values))  # noqa: B905 - naming `strict` slows zip down.
+    def build(self, values: Sequence[Any], known: Mapping[str, Any]) -> object:
+        """The detached object that has these values of `columns`, and of the known attributes."""
+        attributes = instance_dict(row := self._new_instance())
+        attributes.update(zip(self._keys, values))  # noqa: B905 - naming `strict` slows zip down.
+        attributes.update(known)
         instance_state(row).key = self._identity_class, (values[self._primary_key],), None
         return row
+
+
+class RecentObjects:
+    """Keeps the objects of a quick job's last batches, so that one is freed for each that is built.
+
+    The garbage collector runs when some hundreds more objects have been made than freed, which each batch would cause.
+    """
+
+    def __init__(self) -> None:
+        self._kept: deque[object] = deque(maxlen=0)
+        self._claimed_at = -math.inf
+
+    def note_claim(self, rows: int, now: float) -> None:
+        """Keep as many objects as this claim has rows, unless the job is slow: its objects may then be large."""
+        most = rows if now - self._claimed_at < QUICK_SUCCESSION else 0
+        if most != self._kept.maxlen:
+            self._kept = deque(maxlen=most)
+        self._claimed_at = now
+
+    def clear(self) -> None:
+        self._kept = deque(maxlen=0)
+
+    def keep(self, row: object) -> None:
+        self._kept.append(row)
 
 
 def plain_model(mapper: Mapper[Any], known: tuple[str, ...] = ()) -> PlainModel | None:

@@ -66,6 +66,9 @@ class Queue(ABC):
     def forget(self, claim: Claim) -> None:  # noqa: B027
         """Note that an expected attempt will not start."""
 
+    def note_stop(self) -> None:  # noqa: B027
+        """Let go of what is kept for the sake of further claims."""
+
     def session(self, claims: Sequence[Claim], waiting_for_connection: WaitingForConnection) -> RunSession:
         """The session for one attempt, which commits with the attempt's outcomes or not at all."""
         return RunSession.for_attempt(self, claims, waiting_for_connection)
