@@ -10,7 +10,7 @@ from tests.benchmarks import peers
 from tests.benchmarks.trials import SPAWN, application, medians, percentile
 from tests.support.app import Task
 
-SAMPLES, WARM_UP, PAUSE = 60, 10, 0.11
+SAMPLES, WARM_UP, PAUSE = 150, 10, 0.11
 
 
 def deadpool_worker(url, started):

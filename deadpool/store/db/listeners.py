@@ -21,9 +21,10 @@ _STATEMENT_EVENTS = ("before_execute", "after_execute", "before_cursor_execute",
 def is_the_applications(listener: object) -> bool:
     if not (getattr(listener, "__module__", None) or "").startswith(("sqlalchemy.", "deadpool.")):
         return True
+    if not (isinstance(listener, FunctionType) and listener.__closure__) or "create_engine" in listener.__qualname__:
+        return False
     # For `named=True` or `once=True`, SQLAlchemy wraps the application's function in one of its own.
-    is_wrapper = isinstance(listener, FunctionType) and "create_engine" not in listener.__qualname__
-    inside = inspect.getclosurevars(listener).nonlocals.values() if is_wrapper else ()  # type: ignore[arg-type]
+    inside = inspect.getclosurevars(listener).nonlocals.values()
     return any(isinstance(each, FunctionType) and is_the_applications(each) for each in inside)
 
 
