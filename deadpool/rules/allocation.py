@@ -120,7 +120,8 @@ def choose_by_priority_and_age(
 
 def choose_in_turn(request: ClaimRequest, allowance: Allowance, candidates: Candidates) -> list[list[Claim]]:
     """Choose among one job's rows, taking from each tenant in turn as many as its weight."""
-    rounds = [(at // demand.weight, claim) for demand, claims in candidates.items() for at, claim in enumerate(claims)]
+    weighted = ((demand.weight, claims) for demand, claims in candidates.items())
+    rounds = [(at // weight, claim) for weight, claims in weighted for at, claim in enumerate(claims)]
     in_turn = _with_one_recovered(claim for _, claim in sorted(rounds, key=itemgetter(0)))
     batched = request.demands[0].spec.batched
     attempts = _as_batches(request, allowance, in_turn) if batched else [[claim] for claim in in_turn]

@@ -28,6 +28,20 @@ class Send(IntentJob[Message]):
             raise OSError
 
 
+def test_one_tenants_quota_does_not_inherit_the_options_that_anothers_has_set(make_pool, engine):
+    inherited = []
+
+    class Marking(Send):
+        def quota(self, tenant, session):
+            inherited.append(session.connection().get_execution_options().get("tenant"))
+            session.connection().execution_options(tenant=tenant)
+
+    for account in (1, 2, 3):
+        add(engine, Message, account=account)
+    make_pool(Marking()).drain()
+    assert len(inherited) >= 3 and set(inherited) == {None}
+
+
 def test_a_lone_row_is_taken_within_two_claims_of_a_big_backlog(make_pool, engine):
     order = []
 

@@ -67,19 +67,18 @@ def _in_steps(transaction: Transaction, queue: "Queue", request: ClaimRequest, e
     if queue.streams:
         results |= {demand: replace(results[demand], parked=count) for demand, count in held_up.items()}
     skipped = queue.skip_unclaimed(transaction, request, allowance, claims)
-    unscheduled = [row.job_due_at for found in rows.values() for row in found if _is_unscheduled(queue, row)]
+    may_be_unscheduled = itertools.chain(*rows.values()) if queue.spec.schedules_new_rows else ()
+    unscheduled = [row.job_due_at for row in may_be_unscheduled if row.job_scheduled_for is None]
     return ClaimResult(attempts, results, skipped, min(unscheduled, default=None))
-
-
-def _is_unscheduled(queue: "Queue", row: Record) -> bool:
-    return queue.spec.schedules_new_rows and row.job_scheduled_for is None
 
 
 def _as_claims(queue: "Queue", request: ClaimRequest, rows: Sequence[Record], now: datetime) -> list[Claim]:
     """The claims that these candidates would become, leaving out those that have no first instant yet."""
     if request.eligible is not None:
         rows = list({row[0]: row for row in rows}.values())  # A condition that joins a table can repeat a row.
-    claims = [queue.to_claim(row, request.claim_token, now) for row in rows if not _is_unscheduled(queue, row)]
+    if queue.spec.schedules_new_rows:
+        rows = [row for row in rows if row.job_scheduled_for is not None]
+    claims = [queue.to_claim(row, request.claim_token, now) for row in rows]
     for each in claims:  # As the UPDATE will leave them.
         each.version += 1
         each.attempt += 1

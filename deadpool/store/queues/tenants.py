@@ -2,6 +2,8 @@
 
 import functools
 import operator
+import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from deadpool.store.queues.intents import IntentQueue
 
 TENANTS_PER_PAGE = 100
+ASKING_IN_ONE_READ = 0.05
+"""The seconds after which the next call of `quota` gets a read of its own."""
 
 
 class TenantPage(NamedTuple):
@@ -64,20 +68,26 @@ def next_page(transaction: Transaction, queue: "IntentQueue", after: Any) -> Ten
 
 
 def ask_quotas(queue: "IntentQueue", stored_tenants: list[Any], quota: Callable[..., object]) -> dict[Any, QuotaAnswer]:
-    answers = {}
+    answers, unasked = {}, deque(stored_tenants)
 
-    def ask(stored: Any, transaction: Transaction) -> None:
-        with SessionClasses.plain(BoundSession) as session:
-            session.bind = transaction.connection
-            try:
-                for tenant in _as_the_application_sees(transaction, queue, stored):
-                    answers[stored] = QuotaAnswer(quota(tenant, session), _name(tenant, stored))
-            except Exception as error:
-                answers[stored] = QuotaAnswer(error, None)
+    def ask_some(transaction: Transaction) -> None:
+        connection, options = transaction.connection, transaction.connection.get_execution_options()
+        # A read is kept short, since many slow answers together would pass for a connection that has hung.
+        until = time.monotonic() + ASKING_IN_ONE_READ
+        while unasked and time.monotonic() < until:
+            stored = unasked.popleft()
+            with SessionClasses.plain(BoundSession) as session:
+                session.bind = connection
+                try:
+                    for tenant in _as_the_application_sees(transaction, queue, stored):
+                        answers[stored] = QuotaAnswer(quota(tenant, session), _name(tenant, stored))
+                except Exception as error:
+                    answers[stored] = QuotaAnswer(error, None)
+            if connection.invalidated or connection.in_transaction() or connection.get_execution_options() != options:
+                return  # The next tenant must not inherit what this call has left on the connection.
 
-    # Each has a read of its own, since many slow answers together would pass for a connection that has hung.
-    for each in stored_tenants:
-        queue.database.read(functools.partial(ask, each))
+    while unasked:
+        queue.database.read(ask_some)
     return answers
 
 
