@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Many tests mostly wait. Database servers, though, need their share of the cores.
+TEST_WORKERS ?= $(if $(DEADPOOL_TEST_POSTGRES)$(DEADPOOL_TEST_MYSQL),3,5)
 # Only the modules that are used get compiled, once, on first import.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -11,7 +13,7 @@ demo: $(VENV)/core.installed
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/dev.installed
-	$(BIN)/python -m pytest -q -n 3 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -q -n $(TEST_WORKERS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
