@@ -5,6 +5,7 @@ when it sleeps.
 """
 
 import asyncio
+import math
 
 from greenlet import GreenletExit, getcurrent, greenlet
 from sqlalchemy import event
@@ -49,6 +50,7 @@ class Node:
 
         store, options = self.store, self.pool._options
         store._queues.clear()  # A new process knows nothing of what its predecessor had learnt.
+        store._database.outage_at = -math.inf
         self.process = VirtualProcess(asyncio.Runner(), [], lambda error: None, self.clock, False)
         queues = store.open(self.pool._specs.values())
         self.worker = Worker(store, queues, options, Events, make_runners, NoThreads())

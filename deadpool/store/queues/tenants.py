@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -73,8 +72,8 @@ def ask_quotas(queue: "IntentQueue", stored_tenants: list[Any], quota: Callable[
     def ask_some(transaction: Transaction) -> None:
         connection, options = transaction.connection, transaction.connection.get_execution_options()
         # A read is kept short, since many slow answers together would pass for a connection that has hung.
-        until = time.monotonic() + ASKING_IN_ONE_READ
-        while unasked and time.monotonic() < until:
+        until = transaction.clock.monotonic() + ASKING_IN_ONE_READ
+        while unasked and transaction.clock.monotonic() < until:
             stored = unasked.popleft()
             with SessionClasses.plain(BoundSession) as session:
                 session.bind = connection
