@@ -96,7 +96,7 @@ class VirtualRunner(Runner):
 
     @property
     def can_start_failure_hooks(self) -> bool:
-        return bool(self._failure_hooks) and self.places.any_free
+        return bool(self._failure_hooks and self.places.free)
 
     def start_waiting(self) -> bool:
         """Run the waiting attempts until each ends or sleeps. Returns whether there were any."""

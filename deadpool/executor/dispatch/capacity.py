@@ -9,7 +9,7 @@ from deadpool.grouping import grouped
 HORIZON = 1.0
 """A worker claims only what it can start within about this many seconds."""
 MOST_ROWS_IN_BATCHES = 1000
-"""For a claim of several. With more, the last batch's rows would be stale when it started, and be read again."""
+"""The most rows in a claim of several batches. With more, the last batch would be stale, and be read again."""
 
 
 def portions(runner: Runner, jobs: Sequence[JobState], attempts_on_runner: int, now: float) -> dict[JobState, int]:

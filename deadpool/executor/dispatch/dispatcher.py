@@ -168,7 +168,7 @@ class Dispatcher:
 
     def _tables_that_hold_every_place(self) -> set[QueueTable]:
         """The tables of the slow attempts on a full runner, which may be waiting for a lock that lets reads through."""
-        full = {job.runner for job in self._jobs.values() if not job.runner.places.any_free}
+        full = {job.runner for job in self._jobs.values() if not job.runner.places.free}
         long_ago = self._clock.monotonic() - TOO_LONG_WAITING
         holders = (attempt for runner in full for attempt in runner.places.holders.copy())
         return {each.queue.table for each in holders if (each.started_at or math.inf) < long_ago}

@@ -18,7 +18,7 @@ def find_stalls(jobs: Iterable[JobState], now: float, stalled_after: float) -> S
     for job in jobs:
         if job.due_since is not None and (seconds := now - max(job.due_since, job.line.started_at)) > stalled_after:
             holders = sorted({attempt.spec.name for attempt in job.runner.places.holders.copy()})
-            cause = "" if job.runner.places.any_free else f"; every thread or task is held by {', '.join(holders)}"
+            cause = "" if job.runner.places.free else f"; every thread or task is held by {', '.join(holders)}"
             sentence = f"{job.spec.name} has due rows, and has started none for {seconds:.0f} s{cause}"
             (stalls.warnings if job.spec.name in holders else stalls.problems).append(sentence)
     return stalls

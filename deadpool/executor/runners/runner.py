@@ -77,10 +77,6 @@ class Places:
     def free(self) -> int:
         return len(self._free)
 
-    @property
-    def any_free(self) -> bool:
-        return bool(self._free)
-
 
 class Runner(ABC):
     """The threads or tasks on which attempts run, each in an empty context.
@@ -215,13 +211,13 @@ class Runner(ABC):
     def _next_attempt(self) -> Attempt | None:
         """The next attempt to run, if any is waiting and there is a place for it."""
         # These loop, since a thread that held a place only to look may have kept another from an attempt just added.
-        while self._commits and (self._spare.any_free or self.places.any_free):
+        while self._commits and (self._spare.free or self.places.free):
             if attempt := self._spare.fill(self._pop_commit) or self.places.fill(self._pop_commit):
                 return attempt
-        while (self._failure_hooks or self._busy_lines) and self.places.any_free:
+        while (self._failure_hooks or self._busy_lines) and self.places.free:
             if attempt := self.places.fill(self._pop_in_turn):
                 return attempt
-        while self.reserve.any_free and self.needs_reserve and self._first_scheduled_run():
+        while self.reserve.free and self.needs_reserve and self._first_scheduled_run():
             if attempt := self.reserve.fill(self._pop_scheduled_run):
                 return attempt
         return None

@@ -141,7 +141,7 @@ def coordination_engine(application: Engine, dialect: Dialect, patience: float, 
 
 
 def note_idle(raw: object, record: Any) -> None:
-    """A `checkin` listener."""
+    """A `checkin` listener that records when the connection went back to its pool."""
     record.info[_IDLE_SINCE] = time.monotonic()
 
 

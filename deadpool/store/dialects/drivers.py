@@ -145,11 +145,11 @@ def notifications(driver: str, native: Any) -> Iterator[str]:
 def read_text(connection: Connection, query: str) -> str:
     """The text in the first column of a query that can be repeated, in a PostgreSQL connection's transaction.
 
-    Each attempt that connects runs one. psycopg's cursor would give up the GIL many times, and libpq's call does once.
+    With psycopg 3 it calls libpq directly. That gives up the GIL once, where a cursor would do so many times.
     """
     if connection.dialect.driver == "psycopg" and not connection.dialect.is_async:
         native: Any = connection.connection.driver_connection
-        with suppress(Exception):  # The query then fails below too, with an error that SQLAlchemy has handled.
+        with suppress(Exception):  # Running it again, below, raises the error as SQLAlchemy's own.
             if native.info.transaction_status.name == "INTRANS":
                 return str(native.pgconn.exec_(query.encode()).get_value(0, 0).decode(native.info.encoding))
     return str(connection.exec_driver_sql(query).scalar())
