@@ -11,6 +11,7 @@ from socket import socket
 from typing import Any, Protocol
 
 from sqlalchemy import Connection, event
+from sqlalchemy import Dialect as DriverDialect
 from sqlalchemy.orm import Mapper, Session, object_session
 
 from deadpool.model.intent import Intent
@@ -19,10 +20,11 @@ from deadpool.store.dialects import DIALECTS
 from deadpool.store.requests import CancelRequest
 
 WAKEUP_GAP = 0.02
-"""The least time between two notifications on one topic. A worker that is woken polls after longer than this."""
+"""The least time between an engine's notifications on one topic. A worker that is woken polls once it has passed."""
 
 log = logging.getLogger("deadpool")
-_last_sent: dict[int, float] = {}
+_last_sent: weakref.WeakKeyDictionary[DriverDialect, dict[int, float]] = weakref.WeakKeyDictionary()
+"""By topic, for each engine. The engine's dialect object stands for it, since its copies share that."""
 
 
 class Subscriber(Protocol):
@@ -99,9 +101,10 @@ def _send(topic: int, connection: Connection) -> None:
     # A connection that is in a transaction is a test's, which notifying would commit.
     if dialect is None or connection.in_transaction():
         return
-    if time.monotonic() - _last_sent.get(topic, -WAKEUP_GAP) < WAKEUP_GAP:
+    now, last_sent = time.monotonic(), _last_sent.setdefault(connection.dialect, {})
+    if now - last_sent.get(topic, -WAKEUP_GAP) < WAKEUP_GAP:
         return
-    _last_sent[topic] = time.monotonic()
+    last_sent[topic] = now
     # After the application's transaction, never in it: NOTIFY takes a lock that would queue all their commits.
     try:
         dialect.notify(connection, topic)

@@ -57,6 +57,8 @@ class Dispatcher:
         self._by_topic = grouped(jobs.values(), lambda job: job.queue.topic)
         self._with_shared_keys = [job for job in jobs.values() if job.spec.shared_key]
         self._poll_at = -math.inf
+        self._throttled_until = -math.inf
+        """Until then, a commit may send no wake-up, since its process has just sent one."""
         self._paused: set[str] = set()
         self._first_expiry: dict[QueueTable, datetime] = {}
         self._drain_waiters: list[threading.Event] = []
@@ -115,10 +117,12 @@ class Dispatcher:
                         job.wake()
                     # Wake-ups are throttled and carry no due time, so a poll must follow.
                     self._poll_within(POLL_AFTER_WAKEUP)
+                    self._throttled_until = self._clock.monotonic() + WAKEUP_GAP
                 case RowsRecorded():
                     self._note_recorded(message)
                 case PollRequested():
                     self._poll_within(0)
+                    self._throttled_until = self._clock.monotonic() + WAKEUP_GAP
                 case DrainRequested(drained):
                     self._drain_waiters.append(drained)
                     self.sweep_all_streams()
@@ -142,6 +146,8 @@ class Dispatcher:
 
     def _poll(self) -> None:
         self._poll_at = self._clock.monotonic() + self._options.poll_seconds
+        if self._clock.monotonic() < self._throttled_until:
+            self._poll_within(POLL_AFTER_WAKEUP)
         self._tracer.look_for_provider()
         self.bulkheads.passing_error = None
         if self._drain_waiters:
