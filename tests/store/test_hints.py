@@ -5,7 +5,7 @@ from contextlib import closing
 
 import psycopg
 import pytest
-from sqlalchemy import create_engine, insert
+from sqlalchemy import create_engine, event, func, insert, select
 from sqlalchemy.orm import Session
 
 from deadpool import IntentJob, Job
@@ -91,3 +91,23 @@ def test_a_wake_up_in_one_database_does_not_stand_for_one_in_another(engine, tmp
             second.commit()
             assert list(listener.notifies(timeout=PATIENCE, stop_after=1))
         other.dispose()
+
+
+@pytest.mark.parametrize("kind", ["postgres"], indirect=True)
+def test_a_connection_that_dies_before_the_wake_up_fails_neither_its_commit_nor_the_next(url, engine, caplog):
+    application = create_engine(url)
+    with Session(application) as session:
+        session.add(Task())
+        backend = session.scalar(select(func.pg_backend_pid()))
+
+        @event.listens_for(application, "commit", once=True)
+        def commit_and_die(connection):
+            connection.connection.commit()
+            with engine.connect() as other:
+                assert other.scalar(select(func.pg_terminate_backend(backend, PATIENCE * 1000)))
+
+        session.commit()
+        session.add(Task())
+        session.commit()
+    application.dispose()
+    assert states(engine, Task) == {"pending": 2} and not caplog.text

@@ -135,7 +135,9 @@ def can_listen(driver: str) -> bool:
 def notifications(driver: str, native: Any) -> Iterator[str]:
     """The payloads of the notifications that have arrived. It does not wait."""
     if driver == "psycopg":
-        yield from (each.payload for each in native.notifies(timeout=0))
+        native.pgconn.consume_input()
+        while each := native.pgconn.notifies():
+            yield each.extra.decode(errors="replace")
     else:
         native.poll()
         while native.notifies:
@@ -147,7 +149,7 @@ def read_text(connection: Connection, query: str) -> str:
 
     With psycopg 3 it calls libpq directly. That gives up the GIL once, where a cursor would do so many times.
     """
-    if connection.dialect.driver == "psycopg" and not connection.dialect.is_async:
+    if _has_libpq(connection):
         native: Any = connection.connection.driver_connection
         with suppress(Exception):  # Running it again, below, raises the error as SQLAlchemy's own.
             if native.info.transaction_status.name == "INTRANS":
@@ -155,12 +157,20 @@ def read_text(connection: Connection, query: str) -> str:
     return str(connection.exec_driver_sql(query).scalar())
 
 
-def execute_and_commit(driver: str, raw: Any, statement: str) -> None:
+def execute_and_commit(connection: Connection, statement: str) -> None:
     """Run one statement on a PostgreSQL connection that is between transactions, and leave its settings as they are."""
-    if driver == "psycopg":  # One round trip in place of three.
-        autocommit, raw.autocommit = raw.autocommit, True
-        raw.cursor().execute(statement)
-        raw.autocommit = autocommit
+    raw: Any = connection.connection.dbapi_connection
+    if _has_libpq(connection):  # With no BEGIN and COMMIT around it, which saves two round trips.
+        from psycopg import OperationalError, generators
+
+        raw.pgconn.send_query(statement.encode())
+        for result in raw.wait(generators.execute(raw.pgconn)):
+            if result.error_message:
+                raise OperationalError(result.error_message)
     else:
         raw.cursor().execute(statement)
         raw.commit()
+
+
+def _has_libpq(connection: Connection) -> bool:
+    return connection.dialect.driver == "psycopg" and not connection.dialect.is_async

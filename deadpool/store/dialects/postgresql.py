@@ -148,8 +148,7 @@ class Postgresql(PostgresqlStatements):
         return hides, has_rows
 
     def notify(self, connection: Connection, topic: int) -> None:
-        raw = connection.connection.dbapi_connection
-        drivers.execute_and_commit(connection.dialect.driver, raw, f"NOTIFY deadpool, '{topic}'")
+        drivers.execute_and_commit(connection, f"NOTIFY deadpool, '{topic}'")
 
     def listen(self, connect: Connect, driver: str, watch: Watch, stop: socket) -> Generator[list[int], None, None]:
         if not drivers.can_listen(driver):
