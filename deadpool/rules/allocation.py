@@ -13,6 +13,7 @@ from datetime import datetime, timedelta
 from operator import itemgetter
 from typing import Any
 
+from deadpool.grouping import in_slices
 from deadpool.model.claim import Claim, Outcome, new_claim_token, worker_id_of
 from deadpool.model.intent import SKIPPED
 from deadpool.rules.limits import Allowance, Demand
@@ -131,10 +132,6 @@ def choose_in_turn(request: ClaimRequest, allowance: Allowance, candidates: Cand
     return attempts
 
 
-def in_batches(claims: list[Claim], size: int) -> list[list[Claim]]:
-    return [claims[start : start + size] for start in range(0, len(claims), size)]
-
-
 def results(
     request: ClaimRequest, allowance: Allowance, shares: Mapping[Demand, int], found: Mapping[Demand, int]
 ) -> dict[Demand, DemandResult]:
@@ -191,7 +188,7 @@ def _as_batches(request: ClaimRequest, allowance: Allowance, in_turn: list[Claim
     spec = request.demands[0].spec
     # A row that has been tried before runs alone, so that a bad one cannot fail its neighbours twice.
     attempts = [[claim] for claim in in_turn if claim.attempt > 1]
-    batches = in_batches([claim for claim in in_turn if claim.attempt == 1], spec.batch_size)
+    batches = in_slices([claim for claim in in_turn if claim.attempt == 1], spec.batch_size)
     attempts = batches + attempts if in_turn and in_turn[0].attempt == 1 else attempts + batches
     attempts = attempts[: min(request.attempts, allowance.slots(spec))]
     if spec.concurrency:

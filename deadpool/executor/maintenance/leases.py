@@ -9,7 +9,7 @@ from deadpool.executor.attempts.tracker import AttemptTracker
 from deadpool.executor.bulkheads import Call, MakeBulkheads
 from deadpool.executor.maintenance.troubles import Activity
 from deadpool.executor.options import Options
-from deadpool.grouping import grouped
+from deadpool.grouping import grouped, in_slices
 from deadpool.model.claim import Claim, ClaimStatus, Stop
 from deadpool.model.text import summarize
 from deadpool.store import Clock
@@ -76,14 +76,13 @@ class LeaseRenewer:
         errors = {
             claim: summarize(each.stop.error) for claim, each in attempts.items() if each.was_abandoned and each.stop
         }
-        for start in range(0, len(all_claims), GROUP):
-            claims, began = all_claims[start : start + GROUP], self._clock.monotonic()
+        for claims in in_slices(all_claims, GROUP):
+            began = self._clock.monotonic()
             checks = attempts[claims[0]].queue.renew(claims, self._lease, errors)
             for claim, (status, _) in zip(claims, checks, strict=True):
                 attempt = attempts[claim]
-                attempt.renewed_at = (
-                    began  # A locked row cannot be recovered either, so it is as safe as a renewed one.
-                )
+                # A locked row cannot be recovered either, so it is as safe as a renewed one.
+                attempt.renewed_at = began
                 if status is ClaimStatus.VALID:
                     locked.append(attempt)
                 elif status is not ClaimStatus.VALID_AND_LOCKED:

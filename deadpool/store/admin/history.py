@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from sqlalchemy import select
 
+from deadpool.grouping import in_slices
 from deadpool.model.claim import worker_id_of
 from deadpool.model.intent import ENDED, PENDING, RUNNING
 from deadpool.model.records import AttemptRecord, Occurrence
@@ -35,8 +36,8 @@ def to_occurrences(queue: Queue, rows: Sequence[Record]) -> list[Occurrence]:
         for row, each in zip(rows, found, strict=True)
     ]
     heads: dict[object, Head] = {}
-    for start in range(0, len(waiting), STREAMS_AT_ONCE):
-        heads |= queue.database.read(functools.partial(streams.heads, streams=waiting[start : start + STREAMS_AT_ONCE]))
+    for some in in_slices(waiting, STREAMS_AT_ONCE):
+        heads |= queue.database.read(functools.partial(streams.heads, streams=some))
     return [
         replace(each, blocked_by=head.id) if (head := heads.get(stream)) and head.id != each.id else each
         for each, stream in zip(found, waiting, strict=True)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import ColumnElement, Table, delete, func, select
 
-from deadpool.grouping import grouped
+from deadpool.grouping import grouped, in_slices
 from deadpool.model.claim import Outcome, worker_id_of
 from deadpool.rules import repeats
 from deadpool.rules.repeats import StoredAttempt
@@ -58,8 +58,8 @@ def _make_room(transaction: Transaction, job: str, outcomes: list[Outcome]) -> d
         ids, times[each] = repeats.make_room(stored, (each.claim.attempt, each.state, each.reason))
         to_delete += ids
     # A row that an older release has snoozed for months has more than one statement can name.
-    for start in range(0, len(to_delete), 10_000):
-        transaction.execute(delete(attempts).where(among(c.id, "ids")), {"ids": to_delete[start : start + 10_000]})
+    for ids in in_slices(to_delete, 10_000):
+        transaction.execute(delete(attempts).where(among(c.id, "ids")), {"ids": ids})
     return times
 
 

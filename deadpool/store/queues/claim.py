@@ -10,6 +10,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from deadpool.grouping import in_slices
 from deadpool.model.claim import Claim
 from deadpool.rules import allocation
 from deadpool.rules.allocation import ClaimRequest, ClaimResult, DemandResult
@@ -115,5 +116,5 @@ def _in_one_statement(queue: "Queue", request: ClaimRequest) -> ClaimResult | No
     if not (claims := queue.claims_made_by(statement, values, request, now)):
         return None
     results = {request.demands[0]: DemandResult(has_more=len(claims) == request.rows)}
-    attempts = allocation.in_batches(claims, spec.batch_size) if spec.batched else [[each] for each in claims]
+    attempts = in_slices(claims, spec.batch_size) if spec.batched else [[each] for each in claims]
     return ClaimResult(attempts, results)

@@ -9,7 +9,7 @@ from sqlalchemy import Dialect as DriverDialect
 from sqlalchemy.sql.visitors import replacement_traverse
 from sqlalchemy.types import TypeEngine
 
-from deadpool.grouping import grouped
+from deadpool.grouping import grouped, in_slices
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects import Dialect
 
@@ -39,8 +39,8 @@ def update_groups(transaction: Transaction, update: Update, id: Column[Any], gro
     small = [group for group in groups if len(group["dp_ids"]) < LARGE_GROUP] if len(alone) < len(groups) else []
     for with_same_columns in grouped(small, frozenset).values():
         rows = [(each, group) for group in with_same_columns for each in group["dp_ids"]]
-        for start in range(0, len(rows), ROWS_IN_A_STATEMENT):
-            matched += _update_together(transaction, update, id, rows[start : start + ROWS_IN_A_STATEMENT])
+        for some in in_slices(rows, ROWS_IN_A_STATEMENT):
+            matched += _update_together(transaction, update, id, some)
     return matched
 
 

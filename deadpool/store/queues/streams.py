@@ -27,6 +27,7 @@ from sqlalchemy import (
     union_all,
 )
 
+from deadpool.grouping import in_slices
 from deadpool.model.claim import Claim, Outcome
 from deadpool.model.column_types import Clamped, as_it_is_stored
 from deadpool.model.intent import FAILED, PENDING
@@ -83,8 +84,7 @@ class StreamRows:
             for id, state in transaction.execute(self._first_pending_or_failed, {"dp_stream_0": stream}):
                 heads[stream] = Head(id, state == PENDING)
         others = list(streams - heads.keys())
-        for start in range(0, len(others), STREAMS_IN_A_STATEMENT):
-            some = others[start : start + STREAMS_IN_A_STATEMENT]
+        for some in in_slices(others, STREAMS_IN_A_STATEMENT):
             size = 1 << (len(some) - 1).bit_length()  # A power of two, so that few statements are ever compiled.
             parameters = {f"dp_stream_{each}": some[min(each, len(some) - 1)] for each in range(size)}
             ids = transaction.execute(self._first_pending_of(size), parameters).one()

@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import null, select
 
+from deadpool.grouping import in_slices
 from deadpool.model.errors import NotFound
 from deadpool.model.intent import FAILED
 from deadpool.model.listing import ALL_TENANTS, RowFilter
@@ -41,12 +42,9 @@ def on_record(queue: Queue, state: str, rows: list[Occurrence]) -> set[tuple[str
     records = select(c.row_key, c.scheduled_for).where(*stretch(queue, state).on_index)
 
     def read(transaction: Transaction) -> None:
-        for start in range(0, len(rows), KEYS_AT_ONCE):
-            some = rows[start : start + KEYS_AT_ONCE]
-            keys, times = (
-                {row_key(queue, each.id) for each in some},
-                {each.scheduled_for.astimezone(UTC) for each in some},
-            )
+        for some in in_slices(rows, KEYS_AT_ONCE):
+            keys = {row_key(queue, each.id) for each in some}
+            times = {each.scheduled_for.astimezone(UTC) for each in some}
             found.update(
                 (key, at)
                 for key, at in transaction.execute(records.where(c.row_key.in_(keys), c.scheduled_for.in_(times)))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
+from deadpool.grouping import in_slices
 from deadpool.model.claim import Missed, Outcome
 from deadpool.model.column_types import EARLIEST
 from deadpool.model.errors import Refused
@@ -118,7 +119,7 @@ def restart_all(queue: Queue, failed: Query, now: datetime) -> int:
     """Start these failed rows, which have no instant, as new. Those that are locked or have changed are passed over."""
     rows = failed.with_only_columns(*queue.table.claim_columns, queue.table.c.job_state)
     found = queue.database.read(lambda transaction: transaction.execute(rows).all())
-    return sum(_restart(queue, found[at : at + ROWS_AT_ONCE], now) for at in range(0, len(found), ROWS_AT_ONCE))
+    return sum(_restart(queue, some, now) for some in in_slices(found, ROWS_AT_ONCE))
 
 
 def _restart(queue: Queue, rows: Sequence[Record], now: datetime) -> int:
