@@ -188,6 +188,13 @@ def test_an_instant_that_passes_during_a_deploy_runs_if_both_schedules_have_it(s
     assert job.instants == ran
 
 
+def test_a_schedule_that_is_respelt_during_an_outage_loses_no_instant(simulate):
+    simulate(Noting().using(repeat=Daily("07:00", tz="UTC"))).advance(HOUR)
+    job = Noting().using(repeat=Cron("0 7 * * *", tz="UTC"), misfire=CatchUp(10))
+    simulate(job, start=START + 3 * DAY).advance(MINUTE)
+    assert job.instants == [at(7), at(7) + DAY, at(7) + 2 * DAY]
+
+
 def test_a_changed_lambda_is_noticed(simulate):
     simulate(Noting().using(repeat=Every(HOUR).only(lambda t: t.hour == 20))).advance(HOUR)
     new = simulate(job := Noting().using(repeat=Every(HOUR).only(lambda t: t.hour == 5)), start=at(2))
