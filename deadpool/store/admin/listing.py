@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, ColumnElement, literal, select, true, type_coerce, union_all
+from sqlalchemy import BigInteger, ColumnElement, column, literal, literal_column, select, true, type_coerce, union_all
 from sqlalchemy.exc import DBAPIError
 
 from deadpool.model.column_types import EARLIEST, LATEST, AsStored, as_it_is_stored, is_plain
@@ -140,15 +140,18 @@ def _horizon(
 def _read(transaction: Transaction, queue: Queue, source: _Source, window: Window, limit: int) -> Sequence[Record]:
     """In one statement, so that a row that changes its state meanwhile is found just once."""
     keys = [key.label(f"dp_key_{number}") for number, key in enumerate(source.keys)]
-    parts = [
-        select(query.subquery())
+    queries = [
+        query
         for stretch in _with_ties_counted(transaction, source, window)
         for query in stretch.queries(_rows_of(queue, source, stretch).add_columns(*keys), source.keys, window, limit)
     ]
-    found = union_all(*parts).subquery()
-    as_stored = type_coerce(found.c.dp_listed_at, AsStored()).label("dp_listed_as_stored")
-    in_order = (found.c[name].desc() for name in ("dp_listed_at", *(key.name for key in keys)))
-    return transaction.execute(select(found, as_stored).order_by(*in_order).limit(limit)).all()
+    # Columns are named only at the top. Copying each through every subquery takes SQLAlchemy longer than the read.
+    found = union_all(*(select(literal_column("*")).select_from(query.subquery()) for query in queries)).subquery()
+    named = {each.name: column(each.name, each.type) for each in queries[0].selected_columns}
+    as_stored = column("dp_listed_at", AsStored()).label("dp_listed_as_stored")
+    in_order = (named[name].desc() for name in ("dp_listed_at", *(key.name for key in keys)))
+    newest = select(*named.values(), as_stored).select_from(found).order_by(*in_order).limit(limit)
+    return transaction.execute(newest).all()
 
 
 def _with_ties_counted(transaction: Transaction, source: _Source, window: Window) -> list[Stretch]:
