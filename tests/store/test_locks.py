@@ -1,12 +1,14 @@
 """Other transactions' locks, and the application's constraints."""
 
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
-from sqlalchemy import Engine, delete, event, insert, select, text, update
+from sqlalchemy import Engine, delete, event, insert, select, text, true, update
 
-from deadpool import IntentJob
+from deadpool import IntentJob, Snooze
 from tests.support.app import Effect, Task, add, effects, rows, states
 from tests.support.scripted import Each, InBatches
 from tests.support.waiting import DAY, HOUR, PATIENCE, START, seconds, until
@@ -27,6 +29,44 @@ def test_an_outcome_waits_for_the_applications_lock_without_holding_others_back(
         application.rollback()
         until(lambda: states(engine, Task) == {"done": 20})
     assert {row.job_attempts for row in rows(engine, Task)} == {1}
+
+
+@pytest.mark.parametrize("kind", ["postgres", "mysql"], indirect=True)
+def test_a_drain_waits_for_a_row_that_its_own_late_renewal_has_locked(make_pool, engine):
+    renewing, recorded, has_locked, may_commit = (threading.Event() for _ in range(4))
+    attempts, claims_while_locked = [], itertools.count(1)
+
+    class Twice(IntentJob[Task]):
+        def eligible(self):
+            if attempts and states(engine, Task) == {"pending": 1}:
+                recorded.set()
+                has_locked.wait(PATIENCE)
+                if next(claims_while_locked) == 5:
+                    may_commit.set()
+            return true()
+
+        def perform(self, task, run):
+            renewing.wait(PATIENCE)
+            attempts.append(run)
+            if len(attempts) == 1:
+                raise Snooze(seconds(0))
+
+    def hold_the_renewal(when, reached, go_on):
+        def listener(connection, cursor, statement, *_):
+            if statement.startswith("SELECT tasks.id, tasks.job_version, tasks.job_worker") and "LOCKED" in statement:
+                reached.set()
+                go_on.wait(PATIENCE)
+
+        event.listen(Engine, when, listener)
+        stack.callback(event.remove, Engine, when, listener)
+        stack.callback(go_on.set)
+
+    add(engine, Task)
+    with ExitStack() as stack:
+        hold_the_renewal("before_cursor_execute", renewing, recorded)
+        hold_the_renewal("after_cursor_execute", has_locked, may_commit)
+        make_pool(Twice(), lease=seconds(3)).drain()
+    assert states(engine, Task) == {"done": 1} and has_locked.is_set()
 
 
 @pytest.fixture

@@ -204,8 +204,8 @@ class AttemptTracker:
         return set(self.by_claim.copy().values()) - self.abandoned
 
     def _add(self, attempts: list[Attempt]) -> list[Attempt]:
-        self.arrivals = next(self._arrival_numbers)
         self.by_claim.update({claim: attempt for attempt in attempts for claim in attempt.claims})
+        self.arrivals = next(self._arrival_numbers)  # Last, or a drain could take these attempts to have ended already.
         return attempts
 
     def _is_safe_to_start(self, attempt: Attempt, now: float) -> bool:

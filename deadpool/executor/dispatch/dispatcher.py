@@ -260,6 +260,9 @@ class Dispatcher:
         arrivals = self._tracker.arrivals
         if not self._drain_waiters or self._arrivals_at_drain_poll == arrivals or self._has_attempts_to_wait_for():
             return False
+        if self._renewer.is_renewing:  # Claims would pass over a row that it has locked, and find nothing left.
+            self._poll_within(POLL_AFTER_WAKEUP)
+            return False
         self._arrivals_at_drain_poll, self._drain_poll_number = arrivals, self._table_polls.number + 1
         self._drain_poll_at = self._clock.monotonic()
         return True

@@ -18,7 +18,7 @@ GROUP = 5000
 
 
 class LeaseRenewer:
-    """Any thread may call `renew_all_now`. All else belongs to the renewer's own thread."""
+    """Any thread may call `renew_all_now`, and read `is_renewing`. All else belongs to the renewer's own thread."""
 
     def __init__(self, clock: Clock, options: Options, make_bulkheads: MakeBulkheads, tracker: AttemptTracker) -> None:
         self._clock, self._lease, self._tracker = clock, options.lease, tracker
@@ -26,6 +26,12 @@ class LeaseRenewer:
         self._bulkheads = make_bulkheads(self.wakeup.set)
         self._try_again_at: dict[Attempt, float] = {}
         """For the attempts whose last renewal failed or found the row locked, and those that are wanted at once."""
+        self._is_choosing = False
+
+    @property
+    def is_renewing(self) -> bool:
+        """Whether a renewal is under way. It locks its rows, even those whose attempts have ended since it began."""
+        return self._is_choosing or bool(self._bulkheads.under_way)
 
     def renew_all_now(self) -> None:
         """Visit every row at once: one has been cancelled, or has an error to show."""
@@ -37,6 +43,7 @@ class LeaseRenewer:
         self._bulkheads.collect()
         if renews_all := self._all_wanted.is_set():
             self._all_wanted.clear()
+        self._is_choosing = True
         attempts, now, lease = self._tracker.by_claim.copy(), self._clock.monotonic(), self._lease.total_seconds()
         if renews_all:
             self._try_again_at = dict.fromkeys(attempts.values(), now)
@@ -54,6 +61,7 @@ class LeaseRenewer:
                     self._try_again_at.pop(attempt, None)
                 calls.append(Call(activity, functools.partial(self._renew, due), functools.partial(self._note, due)))
         self._bulkheads.run(calls)
+        self._is_choosing = False
         idle = (claims for activity, claims in by_activity.items() if activity not in self._bulkheads.under_way)
         next_at = min(
             (self._renew_at(attempts[each], lease / 3) for claims in idle for each in claims), default=math.inf
