@@ -208,3 +208,36 @@ def test_a_claim_takes_no_more_than_it_asked_for_though_the_planner_expects_one_
     add(engine, Task, 29)
     make_pool(job := InBatches().using(batch_size=3)).drain()
     assert [len(batch) for batch in job.seen] == [3] * 10
+
+
+@pytest.mark.parametrize("kind", ["postgres"], indirect=True)
+def test_a_claim_that_was_given_up_takes_no_rows_when_its_table_comes_free(make_pool, engine):
+    claims, has_ended = itertools.count(1), threading.Event()
+    under_way = text(
+        "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND state = 'active' "
+        "AND starts_with(query, 'WITH dp_due')"
+    )
+
+    def no_claim_is_under_way():
+        with engine.connect() as connection:
+            return not connection.execute(under_way).first()
+
+    def free_the_table_before_the_server_hears(connection, cursor, statement, *_):
+        if "pg_terminate_backend" in statement:
+            has_ended.wait(PATIENCE)
+        elif statement.startswith("WITH dp_due"):
+            if (number := next(claims)) == 1:
+                migration.execute(text("LOCK TABLE tasks IN SHARE MODE"))
+            elif number == 2:
+                migration.rollback()
+                until(no_claim_is_under_way)
+                has_ended.set()
+
+    add(engine, Task, 3)
+    event.listen(Engine, "before_cursor_execute", free_the_table_before_the_server_hears)
+    try:
+        with engine.connect() as migration, make_pool(Each(), lease=seconds(3)):
+            until(lambda: states(engine, Task) == {"done": 3})
+    finally:
+        event.remove(Engine, "before_cursor_execute", free_the_table_before_the_server_hears)
+    assert has_ended.is_set() and {(row.job_attempts, row.job_recoveries) for row in rows(engine, Task)} == {(1, 0)}

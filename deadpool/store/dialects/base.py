@@ -361,7 +361,8 @@ class Dialect:
     def claim_at_once(self, due: Query, mark: Update, id: Column[Any], runs_alone: str) -> Update | None:
         """One statement that runs `mark` on the first `dp_most` unlocked rows of `due`, if the database can do that.
 
-        It marks none if any of those rows has more than 0 in the column `runs_alone`.
+        It marks none if any of those rows has more than 0 in the column `runs_alone`, or if it has waited for so long
+        that the least `patience` may have run out.
         """
         return None
 

@@ -26,6 +26,7 @@ from sqlalchemy import (
     literal,
     literal_column,
     select,
+    text,
     true,
 )
 from sqlalchemy import Dialect as DriverDialect
@@ -41,6 +42,8 @@ from deadpool.store.dialects.base import MOST, Dialect, Query, Record, first_aft
 
 BLOATED_AT = 10_000
 """With this many dead rows, each poll would read some 50 pages."""
+_IS_IN_TIME = text("(SELECT clock_timestamp() < now() + interval '2 seconds')")
+"""A statement that has waited longer for its table may have been given up, but would still commit by itself."""
 
 
 def quoted(*names: str | None) -> str:
@@ -127,7 +130,7 @@ class PostgresqlStatements(Dialect):
         rows = select(first.subquery()).limit(literal_column(str(MOST_AT_ONCE))).cte("dp_due")
         # As an array, the ids are read once. With IN, the planner may run the subquery again and take too many.
         ids = func.array(select(rows.c[0]).scalar_subquery())
-        return mark.where(id == any_(ids), ~exists().where(rows.c[runs_alone] > literal_column("0")))
+        return mark.where(id == any_(ids), ~exists().where(rows.c[runs_alone] > literal_column("0")), _IS_IN_TIME)
 
     def candidates_of_many(
         self, due_of: Callable[[ColumnElement[Any]], Query], id: Column[Any], tenant: ColumnElement[Any]

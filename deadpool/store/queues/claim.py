@@ -103,7 +103,7 @@ def _mark_running(
 
 
 def _in_one_statement(queue: "Queue", request: ClaimRequest) -> ClaimResult | None:
-    """Read and update at once, where there is nothing to decide in between. None if there is, or if no row is due."""
+    """Read and update at once, where there is nothing to decide in between. None if there is, or if it takes no row."""
     spec = queue.spec
     # One statement cannot be rolled back, so it must be certain that an id names one row.
     if allocation.has_decisions(request) or queue.table.split_by is not None or not queue.ids_are_unique:
