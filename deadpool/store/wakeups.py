@@ -24,7 +24,7 @@ WAKEUP_GAP = 0.02
 
 log = logging.getLogger("deadpool")
 _last_sent: weakref.WeakKeyDictionary[DriverDialect, dict[int, float]] = weakref.WeakKeyDictionary()
-"""By topic, for each engine. The engine's dialect object stands for it, since its copies share that."""
+"""When each engine last notified each topic. The key is its dialect object, which the engine's copies share."""
 
 
 class Subscriber(Protocol):

@@ -205,7 +205,8 @@ class AttemptTracker:
 
     def _add(self, attempts: list[Attempt]) -> list[Attempt]:
         self.by_claim.update({claim: attempt for attempt in attempts for claim in attempt.claims})
-        self.arrivals = next(self._arrival_numbers)  # Last, or a drain could take these attempts to have ended already.
+        # After `by_claim`. A drain that saw the new number and no attempts would conclude that they had ended.
+        self.arrivals = next(self._arrival_numbers)
         return attempts
 
     def _is_safe_to_start(self, attempt: Attempt, now: float) -> bool:

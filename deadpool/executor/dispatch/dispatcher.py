@@ -58,7 +58,7 @@ class Dispatcher:
         self._with_shared_keys = [job for job in jobs.values() if job.spec.shared_key]
         self._poll_at = -math.inf
         self._throttled_until = -math.inf
-        """Until then, a commit may send no wake-up, since its process has just sent one."""
+        """Until this time, commits may send no wake-up. A poll that begins earlier must be followed by another."""
         self._paused: set[str] = set()
         self._first_expiry: dict[QueueTable, datetime] = {}
         self._drain_waiters: list[threading.Event] = []
@@ -122,6 +122,7 @@ class Dispatcher:
                     self._note_recorded(message)
                 case PollRequested():
                     self._poll_within(0)
+                    # The listener has just begun, and may have missed a wake-up that throttles the next commits.
                     self._throttled_until = self._clock.monotonic() + WAKEUP_GAP
                 case DrainRequested(drained):
                     self._drain_waiters.append(drained)
@@ -260,7 +261,7 @@ class Dispatcher:
         arrivals = self._tracker.arrivals
         if not self._drain_waiters or self._arrivals_at_drain_poll == arrivals or self._has_attempts_to_wait_for():
             return False
-        if self._renewer.is_renewing:  # Claims would pass over a row that it has locked, and find nothing left.
+        if self._renewer.is_renewing:  # Claims would skip a due row that the renewal has locked, and end the drain.
             self._poll_within(POLL_AFTER_WAKEUP)
             return False
         self._arrivals_at_drain_poll, self._drain_poll_number = arrivals, self._table_polls.number + 1

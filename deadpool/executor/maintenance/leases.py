@@ -27,6 +27,7 @@ class LeaseRenewer:
         self._try_again_at: dict[Attempt, float] = {}
         """For the attempts whose last renewal failed or found the row locked, and those that are wanted at once."""
         self._is_choosing = False
+        """Whether `step` has copied the tracker's attempts, and may not yet have begun their renewals."""
 
     @property
     def is_renewing(self) -> bool:

@@ -145,7 +145,7 @@ def _read(transaction: Transaction, queue: Queue, source: _Source, window: Windo
         for stretch in _with_ties_counted(transaction, source, window)
         for query in stretch.queries(_rows_of(queue, source, stretch).add_columns(*keys), source.keys, window, limit)
     ]
-    # Columns are named only at the top. Copying each through every subquery takes SQLAlchemy longer than the read.
+    # Only the outer SELECT names the columns, since SQLAlchemy is slow to copy them through each subquery.
     found = union_all(*(select(literal_column("*")).select_from(query.subquery()) for query in queries)).subquery()
     named = {each.name: column(each.name, each.type) for each in queries[0].selected_columns}
     as_stored = column("dp_listed_at", AsStored()).label("dp_listed_as_stored")

@@ -149,7 +149,7 @@ def read_text(connection: Connection, query: str) -> str:
 
     With psycopg 3 it calls libpq directly. That gives up the GIL once, where a cursor would do so many times.
     """
-    if _has_libpq(connection):
+    if _is_sync_psycopg(connection):
         native: Any = connection.connection.driver_connection
         with suppress(Exception):  # Running it again, below, raises the error as SQLAlchemy's own.
             if native.info.transaction_status.name == "INTRANS":
@@ -160,7 +160,7 @@ def read_text(connection: Connection, query: str) -> str:
 def execute_and_commit(connection: Connection, statement: str) -> None:
     """Run one statement on a PostgreSQL connection that is between transactions, and leave its settings as they are."""
     raw: Any = connection.connection.dbapi_connection
-    if _has_libpq(connection):  # With no BEGIN and COMMIT around it, which saves two round trips.
+    if _is_sync_psycopg(connection):  # With no BEGIN and COMMIT around it, which saves two round trips.
         from psycopg import OperationalError, generators
 
         raw.pgconn.send_query(statement.encode())
@@ -172,5 +172,5 @@ def execute_and_commit(connection: Connection, statement: str) -> None:
         raw.commit()
 
 
-def _has_libpq(connection: Connection) -> bool:
+def _is_sync_psycopg(connection: Connection) -> bool:
     return connection.dialect.driver == "psycopg" and not connection.dialect.is_async

@@ -43,7 +43,10 @@ from deadpool.store.dialects.base import MOST, Dialect, Query, Record, first_aft
 BLOATED_AT = 10_000
 """With this many dead rows, each poll would read some 50 pages."""
 _IS_IN_TIME = text("(SELECT clock_timestamp() < now() + interval '2 seconds')")
-"""A statement that has waited longer for its table may have been given up, but would still commit by itself."""
+"""False for a claim that has waited for a locked table for most of the least `patience`, which is three seconds.
+
+The worker may have cut that claim's connection. The statement would still commit, and nobody would run its rows.
+"""
 
 
 def quoted(*names: str | None) -> str:
