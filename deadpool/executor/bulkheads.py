@@ -1,8 +1,9 @@
 """Keeps one job's trouble from the threads that all jobs depend on."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -46,21 +47,27 @@ class Bulkheads:
 
     def run(self, calls: Iterable[Call[Any]]) -> None:
         """Make the calls whose activity is not under way, and collect those that end in time."""
-        waiting: deque[Call[Any]] = deque()
+        slow, waiting = deque[Call[Any]](), deque[Call[Any]]()
         for call in calls:
             if call.activity not in self.under_way:
                 self.under_way.add(call.activity)
-                if call.activity in self._slow:
-                    self._threads.submit(self._work_through, deque([call]))
-                else:
-                    waiting.append(call)
-        if waiting:
-            self._owner_waits = True
-            try:
-                while waiting:
-                    self._wait_while_calls_end(waiting)
-            finally:
-                self._owner_waits = False
+                (slow if call.activity in self._slow else waiting).append(call)
+        has_to_wait = bool(waiting)
+        try:
+            while slow:
+                self._threads.submit(self._work_through, deque([slow[0]]))
+                slow.popleft()
+            self._owner_waits = has_to_wait
+            while waiting:
+                self._wait_while_calls_end(waiting)
+        except RuntimeError as error:  # No thread could be started. A call that never ended would never be made again.
+            for call in (*slow, *_taken_from(waiting)):
+                call.error = error
+                self._ended.append(call)
+            raise
+        finally:
+            self._owner_waits = False
+        if has_to_wait:
             self.collect()
 
     def collect(self) -> None:
@@ -81,11 +88,7 @@ class Bulkheads:
             ended = len(self._ended)
 
     def _work_through(self, waiting: deque[Call[Any]]) -> None:
-        while True:
-            try:
-                call = waiting.popleft()
-            except IndexError:
-                return
+        for call in _taken_from(waiting):
             self._troubles.begin(call.activity)
             try:
                 call.result = call.work()
@@ -95,6 +98,13 @@ class Bulkheads:
             self._ended.append(call)
             if not self._owner_waits:
                 self._wake_owner()
+
+
+def _taken_from(waiting: deque[Call[Any]]) -> Iterator[Call[Any]]:
+    """Take calls one by one, while other threads may be taking them too."""
+    with suppress(IndexError):
+        while True:
+            yield waiting.popleft()
 
 
 MakeBulkheads = Callable[[Callable[[], object]], Bulkheads]

@@ -40,7 +40,7 @@ class AttemptTracker:
         make_bulkheads: MakeBulkheads,
     ) -> None:
         self._clock, self._events, self._inbox, self._outages = clock, events, inbox, outages
-        self.log = events.log
+        self.log, self.trouble = events.log, events.trouble
         self._lease, self._most_abandoned = options.lease_seconds, options.most_abandoned
         self.recorder = Recorder(clock, options.patience, events, make_bulkheads, self._recorded, self._commit_alone)
         self.uncommitted = Uncommitted(self.recorder.hurry, has_one_place=options.threads == 1)

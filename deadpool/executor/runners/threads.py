@@ -35,6 +35,8 @@ class ThreadRunner(Runner):
         self._task_runner = task_runner
         self._keep_working: queue.SimpleQueue[bool] = queue.SimpleQueue()
         """Each item wakes one idle thread: to look for attempts, or with False to end."""
+        self._missing_threads: list[None] = []
+        """One item for each thread that is yet to be replaced."""
         self._children: list[Child] = []
         self._idle_children: list[Child] = []
 
@@ -49,11 +51,13 @@ class ThreadRunner(Runner):
             child.close()
 
     def _wake(self, count: int) -> None:
+        if self._take_missing_thread():
+            self._start_missing_thread()
         for _ in range(min(count, self.size - self._keep_working.qsize())):
             self._keep_working.put(True)
 
     def _replace_thread(self) -> None:
-        self._start_thread()
+        self._missing_threads.append(None)
         self._wake(1)
 
     def _runner_for_failure_hooks(self, spec: Spec) -> Runner:
@@ -76,11 +80,26 @@ class ThreadRunner(Runner):
     def _start_thread(self) -> None:
         threading.Thread(target=self._work, name="deadpool-job", daemon=True).start()
 
+    def _start_missing_thread(self) -> None:
+        try:
+            self._start_thread()
+        except RuntimeError as error:  # The process is at its limit of threads, so the next `_wake` tries again.
+            self._missing_threads.append(None)
+            self._tracker.trouble("replacing a job's thread", error)
+
+    def _take_missing_thread(self) -> bool:
+        """Whether a thread is missing. If so, the caller must start one, or be that thread."""
+        try:
+            self._missing_threads.pop()
+        except IndexError:
+            return False
+        return True
+
     def _work(self) -> None:
         while self._keep_working.get():
             while attempt := self._next_attempt():
                 # A copy of any other context would share what is in it, such as a scoped session, among attempts.
                 contextvars.Context().run(self._run, attempt)
-                if attempt.was_replaced:
+                if attempt.was_replaced and not self._take_missing_thread():
                     self._wake(1)  # Another thread works in this one's stead, and may be idle.
                     return
