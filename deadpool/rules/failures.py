@@ -1,5 +1,6 @@
 """The outcome of a row whose attempt raised an error, was stopped, or died with its worker."""
 
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from deadpool.model.claim import (
@@ -48,6 +49,13 @@ def after_error(claim: Claim, error: BaseException, now: datetime, reason: str =
         )
     gives_up = any(isinstance(each, GiveUp) for each in leaves_of(error))
     return failed(claim, error, "gave_up" if gives_up else reason)
+
+
+def signal_for_each(claims: Sequence[Claim], signal: Exception) -> Exception:
+    """What a signal that an attempt raised means for its rows. With no single tenant to hold, a Snooze holds none."""
+    if isinstance(signal, Snooze) and any(each.tenant != claims[0].tenant for each in claims):
+        return Snooze(signal.wait)
+    return signal
 
 
 def asks_failure_policy(outcome: Outcome) -> bool:
@@ -102,6 +110,11 @@ def after_dead_worker(spec: Spec, claim: Claim) -> Outcome | None:
     if claim.recoveries >= spec.recoveries + TRIES_AT_FAILURE_HOOKS:
         return failed(claim, error, WORKER_LOST)
     return _recovered(spec, claim, error)
+
+
+def recoveries_after_hooks(spec: Spec, claim: Claim) -> int:
+    """The count to store once a lost row's failure hooks have run. Taking the row over for them is no recovery."""
+    return min(claim.recoveries, spec.recoveries)
 
 
 def blamed(stop: Stop, outages_in_a_row: int) -> Stop:

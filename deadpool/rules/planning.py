@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from deadpool.model.claim import Missed
 from deadpool.model.policies import AfterEach
+from deadpool.model.records import WorkerRecord
 from deadpool.model.spec import Spec
 from deadpool.rules.misfire import MISFIRE, PAUSED, pass_over
 from deadpool.schedules import Once, Schedule, anchored, following
@@ -59,6 +60,11 @@ class PlanUpdate:
 def is_current(spec: Spec, plan: Plan) -> bool:
     """Whether the stored plan is for the job's schedule as it is now."""
     return plan.schedule == _schedule_text(spec) and _next_instant_agrees(spec, plan)
+
+
+def may_replace_schedule(job: str, worker: WorkerRecord, alive: Sequence[WorkerRecord]) -> bool:
+    """A worker's schedule goes in place of another, unless a worker that started after it has the job."""
+    return not any((each.started_at, each.id) > (worker.started_at, worker.id) and job in each.jobs for each in alive)
 
 
 def with_new_schedule(spec: Spec, plan: Plan, last_pass: datetime) -> PlanUpdate:

@@ -15,7 +15,7 @@ from deadpool.executor.attempts.attempt import Recorded, Result, Unrecorded
 from deadpool.executor.attempts.run_host import RunHost
 from deadpool.executor.reporting.outcome_log import OutcomeLog
 from deadpool.model.claim import ERROR, OUTAGE, WORKER_LOST, Claim, ClaimCheck, ClaimStatus, Outcome, Stop
-from deadpool.model.errors import ClaimLost, PolicyError, Snooze, WorkerLost, signal_in
+from deadpool.model.errors import ClaimLost, PolicyError, WorkerLost, signal_in
 from deadpool.model.intent import DONE, FAILED, SKIPPED
 from deadpool.model.run import Batch, Run
 from deadpool.model.spec import Hook
@@ -89,8 +89,8 @@ class Performer:
                 self._raised = stop.error
         outcomes = [self._after_error(claim, stop.error, stop.reason) for claim in self._claims]
         if stop.reason == WORKER_LOST:
-            for each in outcomes:  # Undo what taking the row over for these hooks has added to its recoveries.
-                each.recoveries = min(each.claim.recoveries, self._spec.recoveries)
+            for each in outcomes:
+                each.recoveries = failures.recoveries_after_hooks(self._spec, each.claim)
         return self._record(outcomes)
 
     def _run_commit(self, outcome: Outcome) -> Result:
@@ -144,9 +144,7 @@ class Performer:
             except Exception as error:
                 if not (signal := signal_in(error)):
                     raise
-                if isinstance(signal, Snooze) and any(each.tenant != claims[0].tenant for each in claims):
-                    signal = Snooze(signal.wait)  # With no single tenant to hold, it is an ordinary one.
-                self._row_errors.update(dict.fromkeys(claims, signal))
+                self._row_errors.update(dict.fromkeys(claims, failures.signal_for_each(claims, signal)))
                 self._raised = error
         if self._attempt.stop:
             raise self._attempt.stop.error

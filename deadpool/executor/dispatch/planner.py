@@ -120,15 +120,14 @@ class Planner:
         return Proposal(plan, planning.due_occurrences(spec, plan, now), False)
 
     def _accept(self, proposal: Proposal) -> bool:
-        """Our schedule goes in place of another, unless a worker that started after us has the job."""
+        """Whether to store what is proposed. A schedule that we may not replace is left alone."""
         name = proposal.plan.name
         if not proposal.replaces_schedule:
             self._checked_versions[name] = proposal.plan.version
             return True
         if self._workers_alive is None:
             self._workers_alive = self._store.workers.alive()
-        ours = self._worker.started_at, self._worker.id
-        if any((each.started_at, each.id) > ours and name in each.jobs for each in self._workers_alive):
+        if not planning.may_replace_schedule(name, self._worker, self._workers_alive):
             self._left_alone.add(name)
             return False
         return True
