@@ -47,6 +47,8 @@ class _Instant(TypeDecorator[datetime]):
         return _from_naive if dialect.name in MYSQL else _from_aware
 
 
+# A claimed row's due time is read four times, and all the rows of one claim have the same lease.
+@functools.lru_cache(maxsize=4096)
 def _from_text(value: str | None) -> datetime | None:
     if value is None:
         return None
