@@ -1,6 +1,7 @@
 """Commands that change rows and jobs. None runs a job itself: the workers do, under the job's usual limits."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import Annotated
 
@@ -164,17 +165,21 @@ def _retry_failed(pool: Deadpool, spec: Spec, wanted: RowFilter) -> None:
 
 def _start_each(pool: Deadpool, spec: Spec, ids: list[str], change: Callable[[str], str]) -> None:
     """`_for_each`, for a change after which the rows should run."""
-    tenants = []
+    tenants = {}
 
     def start(id: str) -> str:
         tenant = pool.get(spec.name, id).tenant
         done = change(id)
-        tenants.append(tenant)
+        tenants[id] = tenant
         return done
 
     all_went_well = _for_each(ids, start)
     if tenants:
-        note_why_it_waits(pool, spec.name, tenants)
+        note_why_it_waits(pool, spec.name, list(tenants.values()))
+    for id in tenants if spec.streams else ():
+        with suppress(NotFound):  # A worker has run and deleted it already.
+            if (ahead := pool.get(spec.name, id).blocked_by) is not None:
+                complain(f"{spec.name} {id} will wait behind row {ahead}, which holds its stream", "note")
     if not all_went_well:
         raise typer.Exit(1)
 

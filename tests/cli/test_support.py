@@ -119,6 +119,20 @@ def test_show_and_list_name_the_stage_and_the_row_that_holds_the_stream(call, in
     assert call("list", "Check").ok.count("waits behind row a") == 1
 
 
+def test_a_retry_says_when_its_row_must_wait_behind_another(call, install_app, engine):
+    class Check(IntentJob[Entry]):
+        stage = Stage("check")
+
+        def perform(self, entry, run): ...
+
+    Shop.metadata.create_all(engine)
+    add_rows(engine, Entry, *({"id": id, "account": 7, "book": "cash", "position": n} for n, id in enumerate("ab")))
+    install_app([Check()])
+    assert call("cancel", "Check", "b").ok
+    assert "Check b will wait behind row a" in call("retry", "Check", "b").err
+    assert "behind" not in call("reschedule", "Check", "a").err
+
+
 def test_status_shows_the_retry_that_comes_before_the_next_instant(call, install_app):
     nightly = Daily(f"{datetime.now(UTC) + 19 * HOUR:%H:%M}", tz="UTC")
     with install_app([Broken().using(repeat=nightly, failure=Retry(2, wait=30 * MINUTE))]) as pool:
