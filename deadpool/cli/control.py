@@ -165,18 +165,18 @@ def _retry_failed(pool: Deadpool, spec: Spec, wanted: RowFilter) -> None:
 
 def _start_each(pool: Deadpool, spec: Spec, ids: list[str], change: Callable[[str], str]) -> None:
     """`_for_each`, for a change after which the rows should run."""
-    tenants = {}
+    tenant_by_id = {}
 
     def start(id: str) -> str:
         tenant = pool.get(spec.name, id).tenant
         done = change(id)
-        tenants[id] = tenant
+        tenant_by_id[id] = tenant
         return done
 
     all_went_well = _for_each(ids, start)
-    if tenants:
-        note_why_it_waits(pool, spec.name, list(tenants.values()))
-    for id in tenants if spec.streams else ():
+    if tenant_by_id:
+        note_why_it_waits(pool, spec.name, list(tenant_by_id.values()))
+    for id in tenant_by_id if spec.streams else ():
         with suppress(NotFound):  # A worker has run and deleted it already.
             if (ahead := pool.get(spec.name, id).blocked_by) is not None:
                 complain(f"{spec.name} {id} will wait behind row {ahead}, which holds its stream", "note")

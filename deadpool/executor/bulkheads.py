@@ -1,13 +1,13 @@
 """Keeps one job's trouble from the threads that all jobs depend on."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, wait
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from deadpool.executor.maintenance.troubles import Activity, Troubles
+from deadpool.grouping import taken_from
 from deadpool.store import Busy, Unavailable
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ class Bulkheads:
             while waiting:
                 self._wait_while_calls_end(waiting)
         except RuntimeError as error:  # No thread could be started. A call that never ended would never be made again.
-            for call in (*slow, *_taken_from(waiting)):
+            for call in (*slow, *taken_from(waiting)):
                 call.error = error
                 self._ended.append(call)
             raise
@@ -88,7 +88,7 @@ class Bulkheads:
             ended = len(self._ended)
 
     def _work_through(self, waiting: deque[Call[Any]]) -> None:
-        for call in _taken_from(waiting):
+        for call in taken_from(waiting):
             self._troubles.begin(call.activity)
             try:
                 call.result = call.work()
@@ -98,13 +98,6 @@ class Bulkheads:
             self._ended.append(call)
             if not self._owner_waits:
                 self._wake_owner()
-
-
-def _taken_from(waiting: deque[Call[Any]]) -> Iterator[Call[Any]]:
-    """Take calls one by one, while other threads may be taking them too."""
-    with suppress(IndexError):
-        while True:
-            yield waiting.popleft()
 
 
 MakeBulkheads = Callable[[Callable[[], object]], Bulkheads]

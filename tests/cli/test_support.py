@@ -106,7 +106,10 @@ def test_tenants_and_ids_never_drive_the_terminal(call, install_app, engine):
     assert [row["id"] for row in json.loads(call("list", "--tenant", shown, "--json").ok)] == [nasty]
 
 
-def test_show_and_list_name_the_stage_and_the_row_that_holds_the_stream(call, install_app, engine):
+@pytest.fixture
+def stream_of_two(install_app, engine):
+    """The job Check has one stream, in which row b is behind row a."""
+
     class Check(IntentJob[Entry]):
         stage = Stage("check")
 
@@ -115,19 +118,14 @@ def test_show_and_list_name_the_stage_and_the_row_that_holds_the_stream(call, in
     Shop.metadata.create_all(engine)
     add_rows(engine, Entry, *({"id": id, "account": 7, "book": "cash", "position": n} for n, id in enumerate("ab")))
     install_app([Check()])
+
+
+def test_show_and_list_name_the_stage_and_the_row_that_holds_the_stream(call, stream_of_two):
     assert {"Stage check", "Waits behind row a", "Tenant 7"} <= set(words(call("show", "Check", "b").ok))
     assert call("list", "Check").ok.count("waits behind row a") == 1
 
 
-def test_a_retry_says_when_its_row_must_wait_behind_another(call, install_app, engine):
-    class Check(IntentJob[Entry]):
-        stage = Stage("check")
-
-        def perform(self, entry, run): ...
-
-    Shop.metadata.create_all(engine)
-    add_rows(engine, Entry, *({"id": id, "account": 7, "book": "cash", "position": n} for n, id in enumerate("ab")))
-    install_app([Check()])
+def test_a_retry_says_when_its_row_must_wait_behind_another(call, stream_of_two):
     assert call("cancel", "Check", "b").ok
     assert "Check b will wait behind row a" in call("retry", "Check", "b").err
     assert "behind" not in call("reschedule", "Check", "a").err

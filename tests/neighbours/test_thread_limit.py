@@ -26,6 +26,8 @@ def to_refuse(monkeypatch):
 
 
 class Deaf(Blocking):
+    """Ignores its timeout, and so is abandoned. With no limit, its row fails at once and not when the code returns."""
+
     timeout, concurrency = seconds(1), None
 
     def returns(self):

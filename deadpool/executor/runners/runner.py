@@ -13,6 +13,7 @@ from deadpool.executor.attempts.tracker import AttemptTracker
 from deadpool.executor.inbox import ROOM_FREED, Inbox
 from deadpool.executor.options import Options
 from deadpool.executor.reporting.tracing import Tracer
+from deadpool.grouping import taken_from
 from deadpool.model.claim import WORKER_LOST, Stop
 from deadpool.model.errors import WorkerLost
 from deadpool.model.spec import Spec
@@ -171,10 +172,7 @@ class Runner(ABC):
 
     def release(self, line: Line) -> None:
         """Put back the rows of a line's attempts, for other workers to take."""
-        unstarted = []
-        with suppress(IndexError):
-            while True:
-                unstarted.append(line.waiting.popleft())
+        unstarted = list(taken_from(line.waiting))
         line.pace = None
         self._tracker.release(unstarted)
 
