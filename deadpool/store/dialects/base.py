@@ -51,6 +51,8 @@ Watch = Callable[[Cut], AbstractContextManager[None]]
 Connect = Callable[[], AbstractContextManager[Connection]]
 FailRow = Callable[[Connection, Any, str], None]
 """Fails the row with this id, for this reason."""
+Names = tuple[str, ...]
+"""Of columns."""
 MOST = bindparam("dp_most", type_=Integer)
 
 
@@ -320,13 +322,19 @@ class Dialect:
         """Conditions for pending rows that keep the planner on the tenant index, if it needs keeping there."""
         return None
 
-    def upsert(self, table: Table, *, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()) -> Executable:
+    def upsert(self, table: Table, *, replace: Names = (), add: Names = ()) -> Executable:
         """An INSERT that, where the primary key exists, replaces some columns and adds to others."""
         raise NotImplementedError
 
     def insert_many(self, connection: Connection, table: Table, rows: list[dict[str, Any]]) -> None:
         """Insert rows that all name the same columns."""
         connection.execute(insert(table), rows)
+
+    def upsert_many(
+        self, connection: Connection, table: Table, rows: list[dict[str, Any]], replace: Names, add: Names
+    ) -> None:
+        """`upsert` rows that all name the same columns, and whose keys differ."""
+        connection.execute(_upsert(self, table, replace, add), rows)
 
     def insert_with_ids(self, connection: Connection, table: Table, rows: list[dict[str, Any]]) -> list[int]:
         """`insert_many`, returning the ids that the rows were given, in their order."""
@@ -403,13 +411,16 @@ def skipping_locked(query: Query, id: Column[Any]) -> Query:
     return query.with_for_update(skip_locked=True, key_share=True, of=id.table)
 
 
-def upsert_changes(table: Table, new: Any, replace: tuple[str, ...], add: tuple[str, ...]) -> dict[str, Any]:
+@functools.lru_cache
+def _upsert(dialect: Dialect, table: Table, replace: Names, add: Names) -> Executable:
+    return dialect.upsert(table, replace=replace, add=add)
+
+
+def upsert_changes(table: Table, new: Any, replace: Names, add: Names) -> dict[str, Any]:
     return {name: new[name] for name in replace} | {name: table.c[name] + new[name] for name in add}
 
 
-def on_conflict(
-    statement: postgresql.Insert | sqlite.Insert, replace: tuple[str, ...], add: tuple[str, ...]
-) -> Executable:
+def on_conflict(statement: postgresql.Insert | sqlite.Insert, replace: Names, add: Names) -> Executable:
     """An upsert as PostgreSQL and SQLite both write it."""
     table: Any = statement.table
     if changes := upsert_changes(table, statement.excluded, replace, add):

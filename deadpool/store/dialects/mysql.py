@@ -30,7 +30,17 @@ from sqlalchemy.sql import Executable
 
 from deadpool.model.column_types import AsStored
 from deadpool.store.dialects import drivers, mysql_tls
-from deadpool.store.dialects.base import MOST, Backend, Dialect, Home, Query, Record, skipping_locked, upsert_changes
+from deadpool.store.dialects.base import (
+    MOST,
+    Backend,
+    Dialect,
+    Home,
+    Names,
+    Query,
+    Record,
+    skipping_locked,
+    upsert_changes,
+)
 from deadpool.store.dialects.drivers import mysql_errno
 
 MOST_PAGES = 16
@@ -158,7 +168,7 @@ class Mysql(Dialect):
         ids = select(found).order_by(found.c.dp_id).limit(most).subquery()  # Without a limit, the order is dropped.
         return select(*rows.selected_columns).join_from(ids, id.table, id == ids.c.dp_id)
 
-    def upsert(self, table: Table, *, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()) -> Executable:
+    def upsert(self, table: Table, *, replace: Names = (), add: Names = ()) -> Executable:
         statement = mysql.insert(table)
         nothing = {column.name: column for column in table.primary_key}
         return statement.on_duplicate_key_update(upsert_changes(table, statement.inserted, replace, add) or nothing)

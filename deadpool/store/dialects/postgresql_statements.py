@@ -22,7 +22,6 @@ from sqlalchemy import (
     cast,
     exists,
     func,
-    insert,
     literal,
     literal_column,
     select,
@@ -38,7 +37,7 @@ from sqlalchemy.types import TypeEngine
 from deadpool.model.column_types import is_plain, may_ignore_case
 from deadpool.model.intent import OTHER_STATES, PENDING
 from deadpool.model.policies import MOST_AT_ONCE
-from deadpool.store.dialects.base import MOST, Dialect, Query, Record, first_after, on_conflict, skipping_locked
+from deadpool.store.dialects.base import MOST, Dialect, Names, Query, Record, first_after, on_conflict, skipping_locked
 
 BLOATED_AT = 10_000
 """With this many dead rows, each poll would read some 50 pages."""
@@ -47,6 +46,7 @@ _IS_IN_TIME = text("(SELECT clock_timestamp() < now() + interval '2 seconds')")
 
 The worker may have cut that claim's connection. The statement would still commit, and nobody would run its rows.
 """
+_on_conflict = functools.lru_cache(on_conflict)
 
 
 def quoted(*names: str | None) -> str:
@@ -109,14 +109,23 @@ class PostgresqlStatements(Dialect):
         pending = select(literal_column(f"'{PENDING}'")).scalar_subquery()
         return [state == pending, state.op("NOT IN", is_comparison=True)(literal_column(OTHER_STATES))]
 
-    def upsert(self, table: Table, *, replace: tuple[str, ...] = (), add: tuple[str, ...] = ()) -> Executable:
+    def upsert(self, table: Table, *, replace: Names = (), add: Names = ()) -> Executable:
         return on_conflict(postgresql.insert(table), replace, add)
 
     def insert_many(self, connection: Connection, table: Table, rows: list[dict[str, Any]]) -> None:
         if len(rows) == 1:
             super().insert_many(connection, table, rows)
         else:
-            connection.execute(*_insert_of(table, rows, returns_ids=False))
+            connection.execute(*_insert_of(table, rows))
+
+    def upsert_many(
+        self, connection: Connection, table: Table, rows: list[dict[str, Any]], replace: Names, add: Names
+    ) -> None:
+        if len(rows) == 1:
+            super().upsert_many(connection, table, rows, replace, add)
+        else:
+            statement, arrays = _insert_of(table, rows)
+            connection.execute(_on_conflict(statement, replace, add), arrays)
 
     def insert_with_ids(self, connection: Connection, table: Table, rows: list[dict[str, Any]]) -> list[int]:
         if len(rows) == 1:
@@ -160,7 +169,9 @@ def _skip_scan(first_rows: Query, tenant: ColumnElement[Any], from_start: bool, 
     return select(found.union_all(select(following).select_from(found.join(following, true())))).limit(most)
 
 
-def _insert_of(table: Table, rows: list[dict[str, Any]], *, returns_ids: bool) -> tuple[Executable, dict[str, Any]]:
+def _insert_of(
+    table: Table, rows: list[dict[str, Any]], *, returns_ids: bool = False
+) -> tuple[postgresql.Insert, dict[str, Any]]:
     values: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
     # A column that is the same in every row is sent once. One list must remain, to give the number of rows.
     same = [name for name, each in values.items() if each.count(each[0]) == len(rows)][: len(values) - 1]
@@ -170,11 +181,11 @@ def _insert_of(table: Table, rows: list[dict[str, Any]], *, returns_ids: bool) -
 
 
 @functools.lru_cache
-def _insert_arrays(table: Table, columns: tuple[str, ...], same: tuple[str, ...], returns_ids: bool) -> Executable:
+def _insert_arrays(table: Table, columns: Names, same: Names, returns_ids: bool) -> postgresql.Insert:
     def source(name: str) -> ColumnElement[Any]:
         if name in same:
             return cast(bindparam(f"dp_{name}", type_=table.c[name].type), table.c[name].type)
         return func.unnest(bindparam(f"dp_{name}", type_=ARRAY(table.c[name].type)))
 
-    statement = insert(table).from_select(columns, select(*map(source, columns)))
+    statement = postgresql.insert(table).from_select(columns, select(*map(source, columns)))
     return statement.returning(table.c.id) if returns_ids else statement

@@ -79,12 +79,13 @@ def note_claimed(transaction: Transaction, allowance: Allowance, locked: Sequenc
     if locked and allowance.claimed:
         transaction.dialect.replicate_locks(transaction.connection, transaction.tables.limits.c.name, locked)
     buckets: dict[str, dict[str, Any]] = {}
-    for demand, rows in allowance.claimed.items():
+    for demand, claimed in allowance.claimed.items():
         for key, rate in demand.rates():
-            buckets.setdefault(key, _empty_bucket(demand.spec, key, rate, allowance.now))["claimed"] += rows
+            buckets.setdefault(key, _empty_bucket(demand.spec, key, rate, allowance.now))["claimed"] += claimed
     if buckets:
-        transaction.execute(
-            _adding_to_buckets(transaction.dialect, transaction.tables.rate_buckets), list(buckets.values())
+        rows, times = list(buckets.values()), ("claimed_at", "expires_at")
+        transaction.dialect.upsert_many(
+            transaction.connection, transaction.tables.rate_buckets, rows, replace=times, add=("claimed",)
         )
 
 
@@ -160,8 +161,3 @@ def _claims_since(dialect: Dialect, rate_buckets: Table) -> Query:
     c = rate_buckets.c
     recent = (c.job == bindparam("job"), dialect.among(c.tenant, "rate_keys"), c.claimed_at > bindparam("since"))
     return select(c.tenant, func.sum(c.claimed), func.min(c.claimed_at)).where(*recent).group_by(c.tenant)
-
-
-@functools.cache
-def _adding_to_buckets(dialect: Dialect, rate_buckets: Table) -> Any:
-    return dialect.upsert(rate_buckets, replace=("claimed_at", "expires_at"), add=("claimed",))
