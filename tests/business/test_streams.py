@@ -1,6 +1,7 @@
 """A stream's rows run one at a time, in order."""
 
 import os
+import re
 import signal
 import threading
 from uuid import UUID
@@ -71,11 +72,32 @@ def test_a_failed_row_holds_its_stream_until_it_is_dealt_with(simulate, shop, re
     assert job.seen == seen
 
 
-def test_unless_the_job_skips_failed_rows(simulate, shop):
+def test_health_warns_of_each_failed_row_that_other_rows_wait_for(simulate, shop):
+    sim = simulate(job := Deliver(failing(1, 3, 4, 6)), raise_errors=False)
+    deliver_to(shop, 1, 1, 2, None, None, 3, 3)  # Row 3 is alone in its stream, and row 4 is in none.
+    sim.advance(MINUTE)
+    assert sim.pool.health().warnings == [
+        "Deliver has streams that wait for its failed row(s) 1, 6; retry or cancel those"
+    ]
+    sim.pool.retry(job, 1), sim.pool.cancel(job, 7)
+    sim.advance(MINUTE)
+    assert sim.pool.health().warnings == []
+
+
+def test_that_warning_names_five_rows_and_leaves_health_ok(make_pool, shop):
+    deliver_to(shop, *range(7), *range(7))
+    with make_pool(Deliver(failing(*range(1, 8)))) as pool:
+        pool.drain()
+        health = pool.health()
+    assert health.ok and re.search(r"row\(s\) (\d, ){4}\d and more;", "".join(health.warnings))
+
+
+def test_no_stream_is_held_if_the_job_skips_failed_rows(simulate, shop):
     sim = simulate(job := Deliver(failing(1)).using(streams=Streams(skip_failed=True)), raise_errors=False)
     deliver_to(shop, 1, 1, 1)
+    add_rows(shop, Delivery, {"endpoint": 1, "job_due_at": START + DAY})
     sim.advance(MINUTE)
-    assert job.seen == [1, 2, 3]
+    assert (job.seen, sim.pool.health().warnings) == ([1, 2, 3], [])
 
 
 def test_a_worker_notices_by_itself_that_a_head_was_deleted(make_pool, shop):

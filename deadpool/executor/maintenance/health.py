@@ -19,7 +19,7 @@ from deadpool.model.spec import Spec
 from deadpool.model.text import headline, printable
 from deadpool.store import Clock, Queue, Store
 
-MOST_ABANDONED_NAMED = 20
+MOST_ABANDONED_NAMED, MOST_FAILED_NAMED = 20, 5
 
 
 class WorkerHealth:
@@ -105,7 +105,16 @@ def in_database(store: Store, specs: Collection[Spec], worker_here: str | None) 
         store.open()
         alive = store.workers.alive()
         served = {job for worker in alive for job in worker.jobs}
-        problems = [each for spec in specs if spec.model for each in _of_table(store, spec, spec.name in served)]
+        of_intents = [store.queue(spec) for spec in specs if spec.model]
+        # Any further look at a locked table would wait. If the lock lasts, the job's workers say so.
+        locked = list(filter(store.schema.is_locked, of_intents))
+        readable = [queue for queue in of_intents if queue not in locked]
+        problems = [
+            f"{queue.spec.name} has no live worker, and its table {queue.table.name} is locked"
+            for queue in locked
+            if queue.spec.name not in served
+        ]
+        problems += [each for queue in readable for each in _of_table(store, queue, queue.spec.name in served)]
         in_ledger = [store.queue(spec) for spec in specs if not spec.model]
         problems += _unserved(store, [queue for queue in in_ledger if queue.spec.name not in served])
         problems += [each for queue in in_ledger for each in _overdue(store, queue)]
@@ -117,14 +126,12 @@ def in_database(store: Store, specs: Collection[Spec], worker_here: str | None) 
     others = [worker for worker in alive if worker.id != worker_here and names & set(worker.jobs)]
     problems += [each for worker in others for each in worker.problems]
     warnings += [each for worker in others for each in worker.warnings]
+    warnings += [each for queue in readable for each in _stopped_streams(store, queue)]
     return problems, warnings + _orphans(store, names | served) + _orphaned_stages(store, specs, served)
 
 
-def _of_table(store: Store, spec: Spec, has_worker: bool) -> list[str]:
-    queue = store.queue(spec)
-    if store.schema.is_locked(queue):  # Any further look would wait. If it lasts, the job's workers say so.
-        return [] if has_worker else [f"{spec.name} has no live worker, and its table {queue.table.name} is locked"]
-    store.open([spec])
+def _of_table(store: Store, queue: Queue, has_worker: bool) -> list[str]:
+    store.open([queue.spec])
     return (
         store.schema.hidden_tables([queue]) + ([] if has_worker else _unserved(store, [queue])) + _overdue(store, queue)
     )
@@ -164,6 +171,20 @@ def _orphaned_stages(store: Store, specs: Collection[Spec], served: set[str]) ->
                 f"{table} has due rows at the stage {each!r}, which no live worker has a job for" for each in stages
             ]
     return warnings
+
+
+def _stopped_streams(store: Store, queue: Queue) -> list[str]:
+    spec = queue.spec
+    if not spec.streams or spec.streams.skip_failed:
+        return []
+    try:
+        ids = store.admin.rows_that_stop_streams(queue, MOST_FAILED_NAMED + 1)
+    except Exception as error:
+        return [f"the streams of {spec.name} cannot be read: {headline(error)}"]
+    named = ", ".join(sorted(printable(str(id)) for id in ids[:MOST_FAILED_NAMED]))
+    more = " and more" if len(ids) > MOST_FAILED_NAMED else ""
+    waiting = f"{spec.name} has streams that wait for its failed row(s) {named}{more}; retry or cancel those"
+    return [waiting] if ids else []
 
 
 def _of_old_workers(store: Store, specs: Collection[Spec], alive: list[WorkerRecord]) -> list[str]:

@@ -24,6 +24,7 @@ from deadpool.store.admin import (
     outlook,
     removed_jobs,
     status,
+    stopped_streams,
     submit,
     tenants,
 )
@@ -199,6 +200,10 @@ class Admin:
     def orphaned_stages(self, queues: Sequence[Queue], known: Collection[str]) -> list[str]:
         """The stages of these jobs' one table at which rows are due, apart from theirs and the known jobs'."""
         return self._database.read_unless_locked(lambda each: orphans.stages_with_due_rows(each, queues, known))
+
+    def rows_that_stop_streams(self, queue: Queue, most: int) -> list[Any]:
+        """The ids of up to `most` failed rows that others of their stream are waiting for."""
+        return self._database.read_unless_locked(lambda each: stopped_streams.blockers(each, queue, most))
 
     def backlog_by_tenant(self, queue: Queue, limit: int, offset: int, among: int) -> list[tuple[Any, int]]:
         """The tenants with most rows in the oldest `among` of the job's pending ones."""

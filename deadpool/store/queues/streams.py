@@ -83,13 +83,18 @@ class StreamRows:
         for stream in self._may_be_held_by_failure(transaction, streams - heads.keys()):
             for id, state in transaction.execute(self._first_pending_or_failed, {"dp_stream_0": stream}):
                 heads[stream] = Head(id, state == PENDING)
-        others = list(streams - heads.keys())
-        for some in in_slices(others, STREAMS_IN_A_STATEMENT):
+        first = self.first_pending(transaction, streams - heads.keys())
+        return heads | {stream: Head(id, True) for stream, id in first.items()}
+
+    def first_pending(self, transaction: Transaction, streams: Collection[Any]) -> dict[Any, Any]:
+        """For each of these streams that has a pending row, the id of its first."""
+        first = {}
+        for some in in_slices(list(streams), STREAMS_IN_A_STATEMENT):
             size = 1 << (len(some) - 1).bit_length()  # A power of two, so that few statements are ever compiled.
             parameters = {f"dp_stream_{each}": some[min(each, len(some) - 1)] for each in range(size)}
             ids = transaction.execute(self._first_pending_of(size), parameters).one()
-            heads |= {stream: Head(id, True) for stream, id in zip(some, ids, strict=False) if id is not None}
-        return heads
+            first.update({stream: id for stream, id in zip(some, ids, strict=False) if id is not None})
+        return first
 
     def park_those_behind(
         self, transaction: Transaction, locked: Sequence[Claim], known_heads: Mapping[Any, Any]
