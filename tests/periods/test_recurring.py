@@ -607,7 +607,7 @@ def test_so_is_a_failed_instant_and_it_is_logged(make_pool, engine, caplog):
     add(engine, Message, job_due_at=instant, job_scheduled_for=instant)
     make_pool(Renew(failing=[(instant - START).days]), on_event=(events := []).append).drain()
     assert [(each.state, each.id, each.scheduled_for) for each in events[:1]] == [("failed", 1, instant)]
-    assert "Renew 1, attempt 1: failed (error): OSError: declined" in caplog.text
+    assert f"Renew 1, attempt 1: failed (error): OSError: declined (for {instant.isoformat()})" in caplog.text
 
 
 def test_misfire_needs_a_recurrence(make_pool):

@@ -282,7 +282,7 @@ class Performer:
             self._host.begin_commit()
         for each in outcomes:
             if each.exception:  # Here, so that the record is made in the attempt's context and under its span.
-                each.is_logged = self._log.write_line(each, each.state)
+                each.is_logged = self._log.write_line(self._spec, each, each.state)
         return Recorded(outcomes) if has_work else Unrecorded(outcomes)
 
     def _may_join_group(self, outcomes: list[Outcome]) -> bool:

@@ -64,7 +64,7 @@ class Events:
             except Exception as error:
                 self.trouble("counting an outcome", error, event.job)
         if not outcome.is_logged or state != outcome.state:
-            self.log.write(outcome, state, usual_level)
+            self.log.write(spec, outcome, state, usual_level)
 
 
 def _with_missed_apart(outcomes: Sequence[Outcome]) -> Iterator[Outcome]:

@@ -7,6 +7,7 @@ from collections import Counter
 from deadpool.executor.reporting import logs
 from deadpool.model.claim import Claim, Outcome
 from deadpool.model.intent import DONE, FAILED
+from deadpool.model.spec import Spec
 from deadpool.model.text import describe
 from deadpool.rules import repeats
 from deadpool.rules.repeats import RepeatCounter
@@ -27,15 +28,15 @@ class OutcomeLog:
         self._not_logged: Counter[tuple[int, str, str]] = Counter()
         """By level, job and outcome."""
 
-    def write(self, outcome: Outcome, state: str, usual_level: int) -> None:
+    def write(self, spec: Spec, outcome: Outcome, state: str, usual_level: int) -> None:
         """Give the outcome a line, or else count it."""
-        if not self.write_line(outcome, state, usual_level):
+        if not self.write_line(spec, outcome, state, usual_level):
             level, how = _level_and_text(outcome, state, usual_level)
             error_type = repeats.kind_of_error(outcome.error)[:1] if outcome.error else ()
             with self._lock:
                 self._not_logged[level, outcome.claim.job, ": ".join([how, *error_type])] += 1
 
-    def write_line(self, outcome: Outcome, state: str, usual_level: int = logging.INFO) -> bool:
+    def write_line(self, spec: Spec, outcome: Outcome, state: str, usual_level: int = logging.INFO) -> bool:
         """Returns False if there have been too many like it."""
         claim, error, (level, how) = outcome.claim, outcome.error, _level_and_text(outcome, state, usual_level)
         if not logs.log.isEnabledFor(level):
@@ -46,7 +47,10 @@ class OutcomeLog:
                 return False
             if error and count > LOGGED_IN_FULL:
                 error = repeats.without_traceback(error)
-        line = claim.job, claim.id, claim.attempt, how + (f": {error.splitlines()[0]}" if error else "")
+        why = f": {error.splitlines()[0]}" if error else ""
+        # A recurring row has the same id at every instant.
+        when = f" (for {claim.scheduled_for.astimezone(spec.zone).isoformat()})" if spec.recurrence else ""
+        line = claim.job, claim.id, claim.attempt, how + why + when
         trace = error if outcome.exception or state == FAILED else None
         fields = logs.fields_of(claim)
         logs.write(level, "%s %s, attempt %d: %s", *line, fields=fields, error=outcome.exception, trace=trace)
