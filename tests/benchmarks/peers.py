@@ -5,7 +5,6 @@ import json
 import logging
 import threading
 import time
-from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 from sqlalchemy import make_url
@@ -152,27 +151,26 @@ def huey_drain(url, count, workers):
     return count / took
 
 
-RUNS = Counter()
-
-
-def count_run():
-    RUNS[int(time.time())] += 1
+def do_nothing():
+    pass
 
 
 def apscheduler_each_second(url, jobs, warm_up, seconds):
-    """The share of the due runs that were made."""
+    """The share of the window's instants that were run."""
+    from apscheduler.events import EVENT_JOB_EXECUTED
     from apscheduler.jobstores.sqlalchemy import SQLAlchemyJobStore
     from apscheduler.schedulers.background import BackgroundScheduler
 
     logging.disable()
     scheduler = BackgroundScheduler(jobstores={"default": SQLAlchemyJobStore(url)}, timezone=UTC)
+    instants = []
+    scheduler.add_listener(lambda event: instants.append(event.scheduled_run_time.timestamp()), EVENT_JOB_EXECUTED)
     scheduler.start(paused=True)
     for _ in range(jobs):
-        scheduler.add_job(
-            count_run, "interval", seconds=1, misfire_grace_time=60, start_date=datetime.now(UTC) + timedelta(seconds=1)
-        )
+        start = datetime.now(UTC) + timedelta(seconds=1)
+        scheduler.add_job(do_nothing, "interval", seconds=1, misfire_grace_time=60, start_date=start)
     scheduler.resume()
     first = int(time.time()) + warm_up
-    time.sleep(warm_up + seconds + 1)
+    time.sleep(warm_up + seconds + 1.5)
     scheduler.shutdown(wait=False)
-    return sum(RUNS[second] for second in range(first, first + seconds)) / (jobs * seconds)
+    return sum(first <= each < first + seconds for each in instants) / (jobs * seconds)
