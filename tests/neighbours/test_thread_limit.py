@@ -3,6 +3,7 @@
 import threading
 
 import pytest
+from sqlalchemy import select
 
 from tests.support.app import Task, add, effects, states
 from tests.support.scripted import Blocking, Each
@@ -58,11 +59,37 @@ def test_an_abandoned_thread_that_could_not_be_replaced(make_pool, to_refuse, co
         deaf.release.set()
 
 
-def test_abandoned_code_whose_session_could_not_be_revoked_commits_nothing(make_pool, engine, to_refuse):
+def test_code_whose_session_could_not_be_revoked_is_still_abandoned_and_commits_nothing(make_pool, engine, to_refuse):
     (pool := make_pool(deaf := Deaf())).start()
     to_refuse.append("deadpool-revoke")
     id = pool.submit(Deaf)
-    until(lambda: not to_refuse)
-    deaf.returns()
-    reaches(pool, Deaf, id, "failed")
+    try:
+        reaches(pool, Deaf, id, "failed")
+        assert not to_refuse and "was abandoned" in "".join(pool.health().problems)
+    finally:
+        deaf.returns()
+    until(lambda: pool.health().ok)
     assert not effects(engine)
+
+
+@pytest.mark.parametrize("kind", ["postgres", "mysql"], indirect=True)
+def test_a_connection_is_cut_although_the_server_could_not_be_told_to_end_it(make_pool, engine, to_refuse):
+    class HoldsALock(Deaf):
+        def perform(self, run):
+            run.session.get(Task, 1, with_for_update=True)
+            super().perform(run)
+
+    def is_free():
+        with engine.begin() as connection:
+            return connection.execute(select(Task.id).with_for_update(skip_locked=True)).first()
+
+    add(engine, Task)
+    to_refuse.append("deadpool-end-backend")
+    (pool := make_pool(job := HoldsALock())).start()
+    pool.submit(job)
+    try:
+        job.wait_for_start()
+        until(is_free)
+        assert not to_refuse
+    finally:
+        job.returns()

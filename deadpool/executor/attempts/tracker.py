@@ -161,7 +161,10 @@ class AttemptTracker:
             self.abandoned.discard(attempt)
             return False
         if attempt.session:
-            threading.Thread(target=attempt.session.revoke, name="deadpool-revoke", daemon=True).start()
+            try:
+                threading.Thread(target=attempt.session.revoke, name="deadpool-revoke", daemon=True).start()
+            except RuntimeError as error:  # The process is at its limit of threads. The attempt still cannot commit.
+                self.trouble("freeing an abandoned attempt's locks", error, attempt.spec.name)
         return True
 
     def pop_deferred(self) -> list[Attempt]:

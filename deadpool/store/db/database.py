@@ -176,11 +176,14 @@ class Database:
             try:
                 self.write(lambda transaction: self.dialect.end_backend(transaction.connection, backend))
             except Exception as error:
-                level = logging.DEBUG if isinstance(error, errors.Unavailable) else logging.ERROR
-                log.log(level, "a statement could not be ended, and may keep its locks: %s", headline(error))
+                _log_not_ended(error)
 
         thread = threading.Thread(target=end, name="deadpool-end-backend", daemon=True)
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError as error:  # The process is at its limit of threads. The caller must still cut the link.
+            _log_not_ended(error)
+            return lambda: None
         return functools.partial(thread.join, LONGEST_WAIT_FOR_END)
 
     def close(self) -> None:
@@ -283,6 +286,11 @@ def _checked_schema(schema: object, dialect: Dialect) -> str | None:
     if not (is_name(schema) and len(schema.encode()) <= LONGEST_SCHEMA):
         raise PolicyError(f'schema is {schema!r}; use a name of up to {LONGEST_SCHEMA} bytes, such as "billing_jobs"')
     return schema
+
+
+def _log_not_ended(error: Exception) -> None:
+    level = logging.DEBUG if isinstance(error, errors.Unavailable) else logging.ERROR
+    log.log(level, "a statement could not be ended, and may keep its locks: %s", headline(error))
 
 
 def _logging_failure(cut: Cut) -> None:
