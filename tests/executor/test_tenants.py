@@ -92,6 +92,18 @@ def test_no_window_holds_more_than_the_rate_and_a_backlog_gets_all_of_it(simulat
     assert {row.job_version for row in rows(engine, Message) if row.job_state == "pending"} == {0}
 
 
+def test_claims_for_several_tenants_add_up_under_rates_of_different_periods(simulate, engine):
+    job = Send(dict.fromkeys((1, 2), Quota(rate=Rate(3, per=MINUTE)))).using(rate=Rate(10, per=DAY))
+    sim = simulate(job)
+    for _ in range(6):
+        add(engine, Message, account=1), add(engine, Message, account=2)
+        sim.advance(seconds(0.1))
+    sim.advance(seconds(50))
+    assert Counter(account for account, _ in job.sent) == {1: 3, 2: 3}
+    sim.advance(10 * MINUTE)
+    assert len(job.sent) == 10
+
+
 def test_retries_count_against_the_rate_of_the_whole_job(simulate, engine):
     job = Send().using(rate=Rate(2, per=MINUTE), failure=Retry(3, wait=seconds(0)))
     sim = simulate(job, raise_errors=False)

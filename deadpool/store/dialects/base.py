@@ -51,8 +51,7 @@ Watch = Callable[[Cut], AbstractContextManager[None]]
 Connect = Callable[[], AbstractContextManager[Connection]]
 FailRow = Callable[[Connection, Any, str], None]
 """Fails the row with this id, for this reason."""
-Names = tuple[str, ...]
-"""Of columns."""
+ColumnNames = tuple[str, ...]
 MOST = bindparam("dp_most", type_=Integer)
 
 
@@ -322,7 +321,7 @@ class Dialect:
         """Conditions for pending rows that keep the planner on the tenant index, if it needs keeping there."""
         return None
 
-    def upsert(self, table: Table, *, replace: Names = (), add: Names = ()) -> Executable:
+    def upsert(self, table: Table, *, replace: ColumnNames = (), add: ColumnNames = ()) -> Executable:
         """An INSERT that, where the primary key exists, replaces some columns and adds to others."""
         raise NotImplementedError
 
@@ -331,7 +330,13 @@ class Dialect:
         connection.execute(insert(table), rows)
 
     def upsert_many(
-        self, connection: Connection, table: Table, rows: list[dict[str, Any]], replace: Names, add: Names
+        self,
+        connection: Connection,
+        table: Table,
+        rows: list[dict[str, Any]],
+        *,
+        replace: ColumnNames,
+        add: ColumnNames,
     ) -> None:
         """`upsert` rows that all name the same columns, and whose keys differ."""
         connection.execute(_upsert(self, table, replace, add), rows)
@@ -412,15 +417,15 @@ def skipping_locked(query: Query, id: Column[Any]) -> Query:
 
 
 @functools.lru_cache
-def _upsert(dialect: Dialect, table: Table, replace: Names, add: Names) -> Executable:
+def _upsert(dialect: Dialect, table: Table, replace: ColumnNames, add: ColumnNames) -> Executable:
     return dialect.upsert(table, replace=replace, add=add)
 
 
-def upsert_changes(table: Table, new: Any, replace: Names, add: Names) -> dict[str, Any]:
+def upsert_changes(table: Table, new: Any, replace: ColumnNames, add: ColumnNames) -> dict[str, Any]:
     return {name: new[name] for name in replace} | {name: table.c[name] + new[name] for name in add}
 
 
-def on_conflict(statement: postgresql.Insert | sqlite.Insert, replace: Names, add: Names) -> Executable:
+def on_conflict(statement: postgresql.Insert | sqlite.Insert, replace: ColumnNames, add: ColumnNames) -> Executable:
     """An upsert as PostgreSQL and SQLite both write it."""
     table: Any = statement.table
     if changes := upsert_changes(table, statement.excluded, replace, add):

@@ -33,9 +33,9 @@ from deadpool.store.dialects import drivers, mysql_tls
 from deadpool.store.dialects.base import (
     MOST,
     Backend,
+    ColumnNames,
     Dialect,
     Home,
-    Names,
     Query,
     Record,
     skipping_locked,
@@ -168,7 +168,7 @@ class Mysql(Dialect):
         ids = select(found).order_by(found.c.dp_id).limit(most).subquery()  # Without a limit, the order is dropped.
         return select(*rows.selected_columns).join_from(ids, id.table, id == ids.c.dp_id)
 
-    def upsert(self, table: Table, *, replace: Names = (), add: Names = ()) -> Executable:
+    def upsert(self, table: Table, *, replace: ColumnNames = (), add: ColumnNames = ()) -> Executable:
         statement = mysql.insert(table)
         nothing = {column.name: column for column in table.primary_key}
         return statement.on_duplicate_key_update(upsert_changes(table, statement.inserted, replace, add) or nothing)

@@ -37,7 +37,16 @@ from sqlalchemy.types import TypeEngine
 from deadpool.model.column_types import is_plain, may_ignore_case
 from deadpool.model.intent import OTHER_STATES, PENDING
 from deadpool.model.policies import MOST_AT_ONCE
-from deadpool.store.dialects.base import MOST, Dialect, Names, Query, Record, first_after, on_conflict, skipping_locked
+from deadpool.store.dialects.base import (
+    MOST,
+    ColumnNames,
+    Dialect,
+    Query,
+    Record,
+    first_after,
+    on_conflict,
+    skipping_locked,
+)
 
 BLOATED_AT = 10_000
 """With this many dead rows, each poll would read some 50 pages."""
@@ -109,7 +118,7 @@ class PostgresqlStatements(Dialect):
         pending = select(literal_column(f"'{PENDING}'")).scalar_subquery()
         return [state == pending, state.op("NOT IN", is_comparison=True)(literal_column(OTHER_STATES))]
 
-    def upsert(self, table: Table, *, replace: Names = (), add: Names = ()) -> Executable:
+    def upsert(self, table: Table, *, replace: ColumnNames = (), add: ColumnNames = ()) -> Executable:
         return on_conflict(postgresql.insert(table), replace, add)
 
     def insert_many(self, connection: Connection, table: Table, rows: list[dict[str, Any]]) -> None:
@@ -119,10 +128,16 @@ class PostgresqlStatements(Dialect):
             connection.execute(*_insert_of(table, rows))
 
     def upsert_many(
-        self, connection: Connection, table: Table, rows: list[dict[str, Any]], replace: Names, add: Names
+        self,
+        connection: Connection,
+        table: Table,
+        rows: list[dict[str, Any]],
+        *,
+        replace: ColumnNames,
+        add: ColumnNames,
     ) -> None:
         if len(rows) == 1:
-            super().upsert_many(connection, table, rows, replace, add)
+            super().upsert_many(connection, table, rows, replace=replace, add=add)
         else:
             statement, arrays = _insert_of(table, rows)
             connection.execute(_on_conflict(statement, replace, add), arrays)
@@ -130,7 +145,8 @@ class PostgresqlStatements(Dialect):
     def insert_with_ids(self, connection: Connection, table: Table, rows: list[dict[str, Any]]) -> list[int]:
         if len(rows) == 1:
             return super().insert_with_ids(connection, table, rows)
-        return sorted(connection.execute(*_insert_of(table, rows, returns_ids=True)).scalars())
+        statement, arrays = _insert_of(table, rows)
+        return sorted(connection.execute(statement.returning(table.c.id), arrays).scalars())
 
     def claim_at_once(self, due: Query, mark: Update, id: Column[Any], runs_alone: str) -> Update | None:
         if not is_plain(id.type):
@@ -169,23 +185,20 @@ def _skip_scan(first_rows: Query, tenant: ColumnElement[Any], from_start: bool, 
     return select(found.union_all(select(following).select_from(found.join(following, true())))).limit(most)
 
 
-def _insert_of(
-    table: Table, rows: list[dict[str, Any]], *, returns_ids: bool = False
-) -> tuple[postgresql.Insert, dict[str, Any]]:
+def _insert_of(table: Table, rows: list[dict[str, Any]]) -> tuple[postgresql.Insert, dict[str, Any]]:
     values: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
     # A column that is the same in every row is sent once. One list must remain, to give the number of rows.
     same = [name for name, each in values.items() if each.count(each[0]) == len(rows)][: len(values) - 1]
     values |= {name: rows[0][name] for name in same}
-    statement = _insert_arrays(table, tuple(values), tuple(same), returns_ids)
+    statement = _insert_arrays(table, tuple(values), tuple(same))
     return statement, {f"dp_{name}": value for name, value in values.items()}
 
 
 @functools.lru_cache
-def _insert_arrays(table: Table, columns: Names, same: Names, returns_ids: bool) -> postgresql.Insert:
+def _insert_arrays(table: Table, columns: ColumnNames, same: ColumnNames) -> postgresql.Insert:
     def source(name: str) -> ColumnElement[Any]:
         if name in same:
             return cast(bindparam(f"dp_{name}", type_=table.c[name].type), table.c[name].type)
         return func.unnest(bindparam(f"dp_{name}", type_=ARRAY(table.c[name].type)))
 
-    statement = postgresql.insert(table).from_select(columns, select(*map(source, columns)))
-    return statement.returning(table.c.id) if returns_ids else statement
+    return postgresql.insert(table).from_select(columns, select(*map(source, columns)))

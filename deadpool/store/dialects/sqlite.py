@@ -13,7 +13,7 @@ from sqlalchemy.sql import Executable
 
 from deadpool.model.column_types import may_ignore_case
 from deadpool.store.dialects import drivers
-from deadpool.store.dialects.base import Cut, Dialect, DueTimeRepair, Names, Query, Undo, Watch, on_conflict
+from deadpool.store.dialects.base import ColumnNames, Cut, Dialect, DueTimeRepair, Query, Undo, Watch, on_conflict
 from deadpool.store.dialects.sqlite_due_times import TextDueTimes
 
 _LEGACY = -1  # sqlite3.LEGACY_TRANSACTION_CONTROL, from Python 3.12.
@@ -131,7 +131,7 @@ class Sqlite(Dialect):
             return rows
         return select(*rows.selected_columns).where(id.in_(rows.with_only_columns(id).correlate(None)))
 
-    def upsert(self, table: Table, *, replace: Names = (), add: Names = ()) -> Executable:
+    def upsert(self, table: Table, *, replace: ColumnNames = (), add: ColumnNames = ()) -> Executable:
         return on_conflict(sqlite.insert(table), replace, add)
 
     def locked_by_others(self, connection: Connection, query: Query, id: Column[Any], ids: Sequence[Any]) -> set[Any]:

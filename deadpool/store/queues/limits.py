@@ -83,9 +83,12 @@ def note_claimed(transaction: Transaction, allowance: Allowance, locked: Sequenc
         for key, rate in demand.rates():
             buckets.setdefault(key, _empty_bucket(demand.spec, key, rate, allowance.now))["claimed"] += claimed
     if buckets:
-        rows, times = list(buckets.values()), ("claimed_at", "expires_at")
         transaction.dialect.upsert_many(
-            transaction.connection, transaction.tables.rate_buckets, rows, replace=times, add=("claimed",)
+            transaction.connection,
+            transaction.tables.rate_buckets,
+            list(buckets.values()),
+            replace=("claimed_at", "expires_at"),
+            add=("claimed",),
         )
 
 
