@@ -153,6 +153,7 @@ class Soak:
         assert self.doubled() == [], "an effect was doubled"
         assert all(states(self.engine, each) == {"done": rows} for each, rows in self.fed.items()), "a row is not done"
         self.check_effects(grouped(map(str.split, effects(self.engine)), itemgetter(0)))
+        self.check_groups()
         self.check_schedule()
 
     def check_effects(self, by_kind):
@@ -163,6 +164,13 @@ class Soak:
         renewals = grouped(by_kind["renewal"], itemgetter(2)).values()
         steps = [{int(later[1]) - int(earlier[1]) for earlier, later in itertools.pairwise(each)} for each in renewals]
         assert steps == [{1}] * SUBSCRIPTIONS, "a period was dropped"
+
+    def check_groups(self):
+        with self.engine.connect() as connection:
+            messages = connection.execute(select(Message.id, Message.note, Message.job_finished_at)).all()
+        assert all((note == "changed") == (id % 3 == 0) for id, note, _ in messages), "a row's own change was lost"
+        # The rows of a group have one finishing time.
+        assert max(Counter(finished_at for *_, finished_at in messages).values()) > 2, "no group was written"
 
     def check_schedule(self):
         pool = Deadpool(self.engine, [jobs.Tick()])

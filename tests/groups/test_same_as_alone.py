@@ -313,6 +313,15 @@ def test_sessions_with_no_listeners_join_groups(make_pool, engine, together):
     assert together.wrote_in_groups
 
 
+def test_an_attempt_with_around_attempt_commits_alone(make_pool, engine, together):
+    class Enclosed(Flushed, Each):
+        pass
+
+    add(engine, Task, ROWS)
+    make_pool(Enclosed(together.perform(change_and_add)), threads=ROWS).drain()
+    assert together.wrote_alone
+
+
 def test_with_no_recoveries_an_outcome_does_not_wait_for_a_group(make_pool, engine, together):
     add(engine, Task, ROWS)
     make_pool(Each(together.perform(change_and_add)).using(recoveries=0), threads=ROWS).drain()

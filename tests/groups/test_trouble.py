@@ -82,14 +82,27 @@ def test_a_row_that_is_cancelled_recovered_or_deleted_takes_only_its_own_changes
     assert states(engine, Task) == {"done": ROWS - 3, "cancelled": 1, "failed": 1}
 
 
-def test_a_row_that_swallows_its_timeout_adds_nothing(make_pool, engine):
+def test_an_outcome_is_written_while_later_rows_still_wait_to_run(make_pool, engine):
+    def work(task, run):
+        change_and_add(task, run)
+        if task.id == 3:
+            until(lambda: "2" in effects(engine))
+            versions.append(rows(engine, Task)[3].job_version)
+
+    add(engine, Task, 4)
+    versions = []
+    make_pool(Each(work), threads=1).drain()
+    assert versions[0] < 2  # Putting row 4 back for having waited too long would have forced a write.
+
+
+def test_a_row_that_swallows_its_timeout_adds_nothing(make_pool, engine, together):
     def late(task, run):
         change_and_add(task, run)
         until(lambda: task.id != 2 or run.cancelled)
 
-    add(engine, Task, 3)
-    make_pool(Each(late).using(timeout=seconds(2))).drain()
-    assert (written(engine), states(engine, Task)) == ([1, 3], {"done": 2, "failed": 1})
+    add(engine, Task, ROWS)
+    make_pool(Each(together.perform(late)).using(timeout=seconds(3)), threads=ROWS).drain()
+    assert written(engine) == [id for id in IDS if id != 2] and states(engine, Task) == {"done": ROWS - 1, "failed": 1}
 
 
 @on_servers
