@@ -9,7 +9,7 @@ import typer
 
 from deadpool.cli.arguments import App, JobName, RowId, RowIds, Since, Tenant, Until, load, read_filter, read_instant
 from deadpool.cli.output import complain, say
-from deadpool.cli.waits import note_why_it_waits
+from deadpool.cli.waits import note_rows_still_put_off, note_why_it_waits
 from deadpool.frontend.formatting import exact_time_text, explain, time_text
 from deadpool.frontend.pool_access import PoolAccess
 from deadpool.frontend.tenants import tenant_as_typed
@@ -128,6 +128,8 @@ def resume(job: JobName, tenant: Tenant = None, app: App = None) -> None:
         held = read_filter(access, spec, tenant=tenant).tenant
         pool.resume_tenant(job, held)
         say(f"Resumed the tenant {tenant_as_typed(held)} of {spec.name}.")
+        if not spec.recurrence:  # There, `retry` may run another instant.
+            note_rows_still_put_off(pool, spec, held)
     [status] = PoolAccess(access.only([job])).statuses(cap=1)
     if status.paused:
         complain(f"{spec.name} as a whole is still paused", "note")

@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections.abc import Container
 from datetime import tzinfo
 from typing import Annotated
 
@@ -24,7 +25,7 @@ from deadpool.frontend.pool_access import PoolAccess
 from deadpool.frontend.tenants import tenant_as_typed
 from deadpool.model.column_types import EARLIEST
 from deadpool.model.errors import Refused
-from deadpool.model.intent import RUNNING, STATES
+from deadpool.model.intent import PENDING, RUNNING, STATES
 from deadpool.model.listing import RowFilter, listed_at
 from deadpool.model.records import AttemptRecord, InstantRecord, Occurrence
 from deadpool.model.spec import Spec
@@ -75,7 +76,7 @@ def show(job: JobName, id: RowId, app: App = None, as_json: AsJson = False) -> N
     if as_json:
         print_json(row)
     else:
-        print_facts(_facts(spec, row, has_dead_worker))
+        print_facts(_facts(spec, row, has_dead_worker, access.held_tenants(spec)))
         for attempt in row.attempts:
             _print_attempt(attempt, spec.zone)
     if has_dead_worker:
@@ -117,6 +118,7 @@ def _newest(
 def _print_rows(access: PoolAccess, specs: list[Spec], rows: list[Occurrence]) -> None:
     running = {row.job for row in rows if row.state == RUNNING}
     dead = {job: access.ids_with_dead_worker(access.specs[job]) for job in running}
+    held = {spec.name: access.held_tenants(spec) for spec in specs}
     times, has_tenants = set(map(time_heading, specs)), any(map(access.has_tenants, specs))
     table = []
     for row in rows:
@@ -125,7 +127,8 @@ def _print_rows(access: PoolAccess, specs: list[Spec], rows: list[Occurrence]) -
         if has_tenants:
             cells.append(tenant_as_typed(row.tenant) if access.has_tenants(spec) else None)
         took_text = None if took is None else span_text(took)
-        table.append([*cells, at and time_text(at, spec.zone), row.attempt, took_text, _short_note(spec, row)])
+        note = _short_note(spec, row, held[row.job])
+        table.append([*cells, at and time_text(at, spec.zone), row.attempt, took_text, note])
     time = times.pop() if len(times) == 1 else "Time"
     print_table(["Job", "Id", "State", *(["Tenant"] if has_tenants else []), time, "Attempts", "Took", "Note"], table)
 
@@ -136,17 +139,22 @@ def _state(row: Occurrence, has_dead_worker: bool) -> Text:
     return styled(state_text(row), STATE_STYLES.get(row.state, ""))
 
 
-def _short_note(spec: Spec, row: Occurrence) -> str:
+def _is_held(row: Occurrence, held_tenants: Container[object]) -> bool:
+    return row.state == PENDING and row.tenant in held_tenants
+
+
+def _short_note(spec: Spec, row: Occurrence, held_tenants: Container[object]) -> str:
     note = note_text(row)
     parts = [
         isinstance(row, InstantRecord) and f"instant {exact_time_text(row.scheduled_for, spec.zone)}",
         row.blocked_by is not None and f"waits behind row {row.blocked_by}",
+        _is_held(row, held_tenants) and "its tenant is held",
         note if len(note) <= LONGEST_NOTE else f"{note[:LONGEST_NOTE]}...",
     ]
     return "; ".join(part for part in parts if part)
 
 
-def _facts(spec: Spec, row: Occurrence, has_dead_worker: bool) -> dict[str, object]:
+def _facts(spec: Spec, row: Occurrence, has_dead_worker: bool, held_tenants: Container[object]) -> dict[str, object]:
     times = {
         "Missed until": row.missed_until,
         "Due": row.due_at,
@@ -161,6 +169,7 @@ def _facts(spec: Spec, row: Occurrence, has_dead_worker: bool) -> dict[str, obje
         "Tenant": tenant_as_typed(row.tenant) if spec.model and spec.model.__tenant__ else None,
         "Stage": None if row.stage is None else value_text(row.stage),
         "Waits behind": None if row.blocked_by is None else f"row {row.blocked_by}",
+        "Waits for": "the hold on its tenant to end" if _is_held(row, held_tenants) else None,
         "Note": note_text(row) or None,
         "Trigger": row.trigger,
         "Scheduled for": (exact_time_text if spec.recurrence else time_text)(row.scheduled_for, spec.zone),

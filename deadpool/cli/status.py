@@ -125,7 +125,11 @@ def _print_backlog(job: JobStatus, backlog: list[tuple[Any, int]]) -> None:
     if not backlog:
         return
     print()
-    print_table(["Tenant", "Pending"], [(tenant_as_typed(tenant), count_text(pending)) for tenant, pending in backlog])
+    cells = [
+        (tenant_as_typed(tenant), count_text(pending) + (" (held)" if tenant in job.paused_tenants else ""))
+        for tenant, pending in backlog
+    ]
+    print_table(["Tenant", "Pending"], cells)
     if job.pending >= COUNT_CAP:
         say(f"These are among the {COUNT_CAP:,} oldest pending rows.")
 

@@ -54,6 +54,9 @@ class PoolAccess:
     def has_tenants(self, spec: Spec) -> bool:
         return self._store.queue(spec).tenant_column is not None
 
+    def held_tenants(self, spec: Spec) -> tuple[Any, ...]:
+        return self._store.admin.held_tenants(self._store.queue(spec)) if self.has_tenants(spec) else ()
+
     def backlog_by_tenant(
         self, spec: Spec, limit: int, offset: int = 0, among: int = COUNT_CAP
     ) -> list[tuple[Any, int]]:

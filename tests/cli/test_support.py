@@ -59,6 +59,18 @@ def test_retry_failed_takes_what_the_same_filters_list(call, customers, engine):
     assert [row.id for row in rows(engine, Message) if row.job_state == "pending"] == [4, 7]
 
 
+def test_a_hold_shows_on_its_tenants_rows_and_resume_names_the_row_that_snoozed(call, customers, engine):
+    snoozed = {"job_scheduled_for": PAST, "job_due_at": datetime.now(UTC) + HOUR}
+    add(engine, Message, account=7, **snoozed), add(engine, Message, account=8, **snoozed)
+    add(engine, Message, account=7, job_due_at=datetime.now(UTC) + DAY)
+    call("pause", "Send", "--tenant", 7)
+    assert [each.split()[1] for each in words(call("list", "Send").ok) if "its tenant is held" in each] == ["12", "10"]
+    assert "Waits for the hold on its tenant to end" in words(call("show", "Send", 10).ok)
+    assert words(call("status", "Send").ok)[-2:] == ["7 2 (held)", "8 1"]
+    (note,) = call("resume", "Send", "--tenant", 7).err.splitlines()
+    assert "row 10 still waits" in note and "`retry Send 10` runs it now" in note
+
+
 def test_a_held_tenant_waits_until_it_is_resumed(call, customers):
     assert "no pending rows" in call("pause", "Send", "--tenant", 7).err
     assert "the tenant 7 is held" in call("retry", "Send", 1, 2).err
