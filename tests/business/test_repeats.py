@@ -159,6 +159,14 @@ def test_a_request_rolls_back_with_its_session_and_a_new_row_absorbs_one(make_po
 
 
 @pytest.mark.parametrize("kind", ["postgres", "mysql"], indirect=True)
+def test_a_request_that_no_worker_can_apply_is_a_problem(make_pool, engine):
+    add(engine, Task)
+    (pool := make_pool(Each())).drain()
+    assert pool.health().ok
+    pool.rerun(Each, 1)
+    assert make_pool(Each()).health().problems == ["Each has overdue work and no live worker"]
+
+
 def test_an_edit_that_commits_after_the_row_has_run_is_not_lost(make_pool, engine):
     add(engine, Task)
     (pool := make_pool(job := Each())).migrate()

@@ -126,7 +126,7 @@ def in_database(store: Store, specs: Collection[Spec], worker_here: str | None) 
     others = [worker for worker in alive if worker.id != worker_here and names & set(worker.jobs)]
     problems += [each for worker in others for each in worker.problems]
     warnings += [each for worker in others for each in worker.warnings]
-    warnings += [each for queue in readable for each in _stopped_streams(store, queue)]
+    warnings += [each for queue in readable for each in _blocked_streams(store, queue)]
     return problems, warnings + _orphans(store, names | served) + _orphaned_stages(store, specs, served)
 
 
@@ -144,8 +144,11 @@ def _overdue(store: Store, queue: Queue) -> list[str]:
 
 def _unserved(store: Store, unserved: list[Queue]) -> list[str]:
     statuses = store.admin.statuses(unserved, cap=1) if unserved else []
-    overdue = [each for each in statuses if (each.lag or each.running) and not each.paused]
-    return [f"{each.name} has overdue work and no live worker" for each in overdue]
+    return [
+        f"{each.name} has overdue work and no live worker"
+        for each in statuses
+        if not each.paused and (each.lag or each.running or store.admin.has_rerun_requests(each.name))
+    ]
 
 
 def _orphans(store: Store, known: set[str]) -> list[str]:
@@ -173,15 +176,15 @@ def _orphaned_stages(store: Store, specs: Collection[Spec], served: set[str]) ->
     return warnings
 
 
-def _stopped_streams(store: Store, queue: Queue) -> list[str]:
+def _blocked_streams(store: Store, queue: Queue) -> list[str]:
     spec = queue.spec
     if not spec.streams or spec.streams.skip_failed:
         return []
     try:
-        ids = store.admin.rows_that_stop_streams(queue, MOST_FAILED_NAMED + 1)
+        ids = store.admin.failed_heads(queue)
     except Exception as error:
         return [f"the streams of {spec.name} cannot be read: {headline(error)}"]
-    named = ", ".join(sorted(printable(str(id)) for id in ids[:MOST_FAILED_NAMED]))
+    named = ", ".join(printable(str(id)) for id in ids[:MOST_FAILED_NAMED])
     more = " and more" if len(ids) > MOST_FAILED_NAMED else ""
     waiting = f"{spec.name} has streams that wait for its failed row(s) {named}{more}; retry or cancel those"
     return [waiting] if ids else []

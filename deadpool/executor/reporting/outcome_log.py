@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections import Counter
+from datetime import UTC
 
 from deadpool.executor.reporting import logs
 from deadpool.model.claim import Claim, Outcome
@@ -47,10 +48,11 @@ class OutcomeLog:
                 return False
             if error and count > LOGGED_IN_FULL:
                 error = repeats.without_traceback(error)
-        why = f": {error.splitlines()[0]}" if error else ""
-        # A recurring row has the same id at every instant.
-        when = f" (for {claim.scheduled_for.astimezone(spec.zone).isoformat()})" if spec.recurrence else ""
-        line = claim.job, claim.id, claim.attempt, how + why + when
+        text = how + (f": {error.splitlines()[0]}" if error else "")
+        # A recurring row has the same id at every instant. One that fails before any attempt has had no instant.
+        if spec.recurrence and (claim.attempt or state != FAILED):
+            text += f" (for {claim.scheduled_for.astimezone(UTC).isoformat()})"
+        line = claim.job, claim.id, claim.attempt, text
         trace = error if outcome.exception or state == FAILED else None
         fields = logs.fields_of(claim)
         logs.write(level, "%s %s, attempt %d: %s", *line, fields=fields, error=outcome.exception, trace=trace)

@@ -16,6 +16,7 @@ from deadpool.model.records import JobStatus, NextUp, Occurrence
 from deadpool.rules.deadlines import Overdue
 from deadpool.store import requests
 from deadpool.store.admin import (
+    blocked_streams,
     commands,
     cursors,
     history,
@@ -24,7 +25,6 @@ from deadpool.store.admin import (
     outlook,
     removed_jobs,
     status,
-    stopped_streams,
     submit,
     tenants,
 )
@@ -201,9 +201,9 @@ class Admin:
         """The stages of these jobs' one table at which rows are due, apart from theirs and the known jobs'."""
         return self._database.read_unless_locked(lambda each: orphans.stages_with_due_rows(each, queues, known))
 
-    def rows_that_stop_streams(self, queue: Queue, most: int) -> list[Any]:
-        """The ids of up to `most` failed rows that others of their stream are waiting for."""
-        return self._database.read_unless_locked(lambda each: stopped_streams.blockers(each, queue, most))
+    def failed_heads(self, queue: Queue) -> list[Any]:
+        """The ids of the latest failed rows that block others of their stream."""
+        return self._database.read_unless_locked(lambda each: blocked_streams.failed_heads(each, queue))
 
     def backlog_by_tenant(self, queue: Queue, limit: int, offset: int, among: int) -> list[tuple[Any, int]]:
         """The tenants with most rows in the oldest `among` of the job's pending ones."""
