@@ -99,6 +99,8 @@ def _show_job(access: PoolAccess, most_tenants: int, as_json: bool) -> None:
     else:
         print_facts(_facts(access, spec, job))
         _print_backlog(job, backlog[:most_tenants])
+        if held := len(job.paused_tenants):  # A tenant's id above could be taken for their number.
+            complain(f"{held:,} tenant(s) are held; `resume {job.name} --tenant TENANT` ends a hold", "note")
     if len(backlog) > most_tenants:
         complain(f"more tenants have pending rows; to see them, add --tenants {most_tenants * 10}", "note")
 
@@ -125,11 +127,7 @@ def _print_backlog(job: JobStatus, backlog: list[tuple[Any, int]]) -> None:
     if not backlog:
         return
     print()
-    cells = [
-        (tenant_as_typed(tenant), count_text(pending) + (" (held)" if tenant in job.paused_tenants else ""))
-        for tenant, pending in backlog
-    ]
-    print_table(["Tenant", "Pending"], cells)
+    print_table(["Tenant", "Pending"], [(tenant_as_typed(tenant), count_text(pending)) for tenant, pending in backlog])
     if job.pending >= COUNT_CAP:
         say(f"These are among the {COUNT_CAP:,} oldest pending rows.")
 

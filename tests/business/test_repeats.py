@@ -158,7 +158,6 @@ def test_a_request_rolls_back_with_its_session_and_a_new_row_absorbs_one(make_po
     assert job.seen == [1]
 
 
-@pytest.mark.parametrize("kind", ["postgres", "mysql"], indirect=True)
 def test_a_request_that_no_worker_can_apply_is_a_problem(make_pool, engine):
     add(engine, Task)
     (pool := make_pool(Each())).drain()
@@ -167,6 +166,7 @@ def test_a_request_that_no_worker_can_apply_is_a_problem(make_pool, engine):
     assert make_pool(Each()).health().problems == ["Each has overdue work and no live worker"]
 
 
+@pytest.mark.parametrize("kind", ["postgres", "mysql"], indirect=True)
 def test_an_edit_that_commits_after_the_row_has_run_is_not_lost(make_pool, engine):
     add(engine, Task)
     (pool := make_pool(job := Each())).migrate()

@@ -66,7 +66,7 @@ def test_a_hold_shows_on_its_tenants_rows_and_resume_names_the_row_that_snoozed(
     call("pause", "Send", "--tenant", 7)
     assert [each.split()[1] for each in words(call("list", "Send").ok) if "its tenant is held" in each] == ["12", "10"]
     assert "Waits for the hold on its tenant to end" in words(call("show", "Send", 10).ok)
-    assert words(call("status", "Send").ok)[-2:] == ["7 2 (held)", "8 1"]
+    assert "1 tenant(s) are held" in call("status", "Send").err
     (note,) = call("resume", "Send", "--tenant", 7).err.splitlines()
     assert "row 10 still waits" in note and "`retry Send 10` runs it now" in note
 
