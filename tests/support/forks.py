@@ -6,7 +6,7 @@ import os
 import subprocess
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["deadpool.cli", "psycopg", "pymysql"])
+CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
 
 
 class Fork:

@@ -32,7 +32,9 @@ def visit():
 # No longer than a module, since Playwright keeps an event loop running on this thread.
 @pytest.fixture(scope="module")
 def browser():
-    chromium = need(shutil.which("chromium") or shutil.which("chromium-browser"), "there is no chromium on PATH")
+    # The headless shell draws no window of its own, which takes the full browser most of a second for each test.
+    found = filter(None, map(shutil.which, ("chromium-headless-shell", "chromium", "chromium-browser")))
+    chromium = need(next(found, None), "there is no chromium on PATH")
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
