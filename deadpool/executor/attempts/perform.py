@@ -63,7 +63,8 @@ class Performer:
         self._load()
         self._began, self._job_was_called = self._clock.monotonic(), True
         try:
-            self._enter_around()
+            if self._spec.around_attempt:
+                self._enter_around()
             self._session.attach(self._claims)
             self._perform()
             return self._record(self._classify(), has_performed=True)
@@ -81,7 +82,8 @@ class Performer:
                 raise ClaimLost
             self._load()
             try:
-                self._enter_around()
+                if self._spec.around_attempt:
+                    self._enter_around()
             except (Exception, SystemExit) as error:
                 self._hook_raised("around_attempt", self._claims[0], error)
             self._session.attach(self._claims)
@@ -116,7 +118,7 @@ class Performer:
                 self._leave_out([failures.failed(self._claims[0], error)])
 
     def _enter_around(self) -> None:
-        if self._spec.around_attempt and self._claims:
+        if self._claims:
             # The row's own schedule is not asked for its zone, since `recurrence` may need what is about to be set up.
             run = self._host.new_run(self._claims, asks_recurrence=False)
             self._leave_around = around.enter(self._host, run, self._log)
@@ -136,7 +138,8 @@ class Performer:
             self._leave_out_those_too_late()
         if self._spec.may_run or self._spec.recurrence:
             self._leave_out([outcome for claim in self._claims if (outcome := self._ask_may_run(claim))])
-        if claims := [claim for claim in self._claims if claim not in self._row_errors]:
+        claims = [each for each in self._claims if each not in self._row_errors] if self._row_errors else self._claims
+        if claims:
             if self._set_aside:
                 self._attempt.note_left_out({each.claim.id for each in self._set_aside})
             try:
@@ -180,8 +183,10 @@ class Performer:
             self._host.call(self._spec.job.perform_batch, batch, run)
             self._row_errors.update({claims[position]: error for position, error in batch._failures.items()})
             self._next_stages = {claims[position]: stage for position, stage in batch._stages.items()}
+        elif self._spec.model:
+            self._host.call(self._spec.job.perform, claims[0].row, run)
         else:
-            self._call(self._spec.job.perform, claims[0], run)
+            self._host.call(self._spec.job.perform, run)
         if run.chosen_stage is not None:
             self._next_stages = dict.fromkeys(claims, run.chosen_stage) | self._next_stages
 
@@ -194,6 +199,8 @@ class Performer:
     def _classify(self, raised: BaseException | None = None) -> list[Outcome]:
         """Each row's outcome: by its own error, or else by what the attempt as a whole raised."""
         errors = self._row_errors if raised is None else dict.fromkeys(self._claims, raised) | self._row_errors
+        if not (errors or self._next_stages):
+            return [Outcome(claim, DONE) for claim in self._claims]
         return [self._after_error(each, errors[each]) if each in errors else self._done(each) for each in self._claims]
 
     def _done(self, claim: Claim) -> Outcome:
@@ -267,7 +274,8 @@ class Performer:
     # Record
 
     def _record(self, outcomes: list[Outcome], *, has_performed: bool = False) -> Result:
-        outcomes = self._set_aside + self._with_next_instants(outcomes)
+        if self._set_aside or self._spec.recurrence:
+            outcomes = self._set_aside + self._with_next_instants(outcomes)
         duration = self._clock.monotonic() - self._began
         for each in outcomes:
             each.began, each.duration, each.trace_id = self._began, duration, self._attempt.trace_id

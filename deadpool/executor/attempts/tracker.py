@@ -222,7 +222,7 @@ class AttemptTracker:
             return True
         if (holds := attempt.queue.holds) and holds.covers_any(attempt.claims, self._clock.now()):
             return False
-        return not self.has_too_many_abandoned(attempt.spec)
+        return not (self.abandoned and self.has_too_many_abandoned(attempt.spec))
 
     def _after_stop(self, attempt: Attempt, stop: Stop) -> list[Attempt]:
         spec, now = attempt.spec, self._clock.monotonic()
@@ -277,5 +277,5 @@ class AttemptTracker:
 
 
 def _due_again_at(outcomes: Sequence[Outcome]) -> datetime | None:
-    pending = [each for each in outcomes if each.row_state == PENDING]
+    pending = [each for each in outcomes if (each.moves_to or each).state == PENDING]
     return min(((each.moves_to or each).due_at or each.claim.claimed_at for each in pending), default=None)

@@ -13,9 +13,8 @@ class Clock:
     The machine's own wall clock is never read, so a worker whose clock is wrong behaves like any other.
     """
 
-    monotonic: Callable[[], float] = staticmethod(time.monotonic)
-
     def __init__(self) -> None:
+        self.monotonic: Callable[[], float] = time.monotonic
         self._zero = datetime.fromtimestamp(0, UTC)
 
     def now(self) -> datetime:

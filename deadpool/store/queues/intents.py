@@ -161,9 +161,8 @@ class IntentQueue(Queue):
 
     def to_claim(self, row: Record, token: str, now: datetime) -> Claim:
         id, version, attempts, recoveries, scheduled_for, due_at = row[:6]
-        claim = Claim(
-            self.spec.name, id, version, token, attempts, recoveries, scheduled_for or due_at, now, due_at=due_at
-        )
+        claim = Claim(self.spec.name, id, version, token, attempts, recoveries, scheduled_for or due_at, now)
+        claim.due_at = due_at  # As a keyword argument, it would slow the call down by a third.
         if self.tenant_column is not None:
             claim.tenant = row[6]
         if self.streams:

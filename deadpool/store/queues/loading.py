@@ -179,7 +179,7 @@ class Loader:
             if (row := prefetch.take(claim)) is None:
                 return False
             claim.row, claim.read_at = row, prefetch.read_at
-            self.recent_objects.keep(row)
+            self.recent_objects.kept.append(row)
             self._expected.pop(claim, None)
         prefetch.used, prefetch.last_used_at = prefetch.used + 1, now
         return True

@@ -51,21 +51,18 @@ class RecentObjects:
     """
 
     def __init__(self) -> None:
-        self._kept: deque[object] = deque(maxlen=0)
+        self.kept: deque[object] = deque(maxlen=0)
         self._claimed_at = -math.inf
 
     def note_claim(self, rows: int, now: float) -> None:
         """Keep as many objects as this claim has rows, unless the job is slow: its objects may then be large."""
         most = rows if now - self._claimed_at < QUICK_SUCCESSION else 0
-        if most != self._kept.maxlen:
-            self._kept = deque(maxlen=most)
+        if most != self.kept.maxlen:
+            self.kept = deque(maxlen=most)
         self._claimed_at = now
 
     def clear(self) -> None:
-        self._kept = deque(maxlen=0)
-
-    def keep(self, row: object) -> None:
-        self._kept.append(row)
+        self.kept = deque(maxlen=0)
 
 
 def plain_model(mapper: Mapper[Any], known: tuple[str, ...] = ()) -> PlainModel | None:

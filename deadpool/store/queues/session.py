@@ -331,10 +331,10 @@ class RunSession:
     def for_attempt(
         cls, queue: "Queue", claims: Sequence[Claim], waiting_for_connection: WaitingForConnection
     ) -> "RunSession":
-        async_engine = queue.database.async_sessions if queue.spec.is_async else None
         try:
             session = queue.idle_sessions.pop()  # Building one costs more than all else that a quick job needs.
         except IndexError:
+            async_engine = queue.database.async_sessions if queue.spec.is_async else None
             session = cls(queue, async_engine, is_for_attempt=True)
         session.claims, session._waiting_for_connection = claims, waiting_for_connection
         return session
