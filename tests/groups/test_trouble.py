@@ -1,6 +1,7 @@
 """What goes wrong for one row of a group is that row's alone."""
 
 import threading
+from contextlib import closing
 
 import pytest
 from sqlalchemy import Engine, delete, event, insert, select, text, update
@@ -8,6 +9,7 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from deadpool import IntentJob, Retry
+from tests.faults.cluster import Cluster
 from tests.faults.proxy import Proxy
 from tests.groups.conftest import ROWS
 from tests.support.app import Effect, Message, Task, add, effects, rows, states
@@ -93,6 +95,23 @@ def test_an_outcome_is_written_while_later_rows_still_wait_to_run(make_pool, eng
     versions = []
     make_pool(Each(work), threads=1).drain()
     assert versions[0] < 2  # Putting row 4 back for having waited too long would have forced a write.
+
+
+def test_an_outcomes_wait_counts_from_its_arrival_and_not_from_when_the_recorder_is_free(url, engine):
+    def work(task, run):
+        if task.id > 10:  # These keep later rows waiting, so that nothing hurries the recorder.
+            run.sleep(1)
+
+    add(engine, Task, 20)
+    with closing(Cluster(url, [Each(work)])) as cluster:
+        node = cluster.nodes[0]
+        node.start()
+        for part in ("dispatcher", "runner", "recorder", "dispatcher", "runner"):
+            node.step(part)
+        for seconds_passed, done in ((0.03, 5), (0.02, 10)):
+            cluster.pass_time(seconds_passed)
+            node.worker.tracker.recorder.step()
+            assert states(engine, Task)["done"] == done
 
 
 def test_a_row_that_swallows_its_timeout_adds_nothing(make_pool, engine, together):

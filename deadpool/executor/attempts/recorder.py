@@ -89,7 +89,9 @@ class Recorder:
         self._bulkheads.collect()
         now = self._clock.monotonic()
         if self._flush_at is None and any(each.new for each in list(self._backlogs.values())):
-            self._flush_at = now + LINGER
+            # From when the outcome came, which may have been during the last write.
+            queued = (each.new[0].queued_at for each in self._ready_to_write() if each.new)
+            self._flush_at = min(queued, default=now) + LINGER
         if self._flush_at is not None and now < self._flush_at and not self._urgent.is_set():
             return self._flush_at - now
         self.flush()
