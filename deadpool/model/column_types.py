@@ -179,11 +179,20 @@ class IfReadable(UserDefinedType[Any]):
         return read
 
 
+def _variants(type_: TypeEngine[Any]) -> list[TypeEngine[Any]]:
+    return [type_, *type_._variant_mapping.values()]  # SQLAlchemy has no public way to ask for them.
+
+
+def is_built_in(type_: TypeEngine[Any]) -> bool:
+    """Whether this is one of SQLAlchemy's own types, or `instant`, on every database."""
+    return all(type(each).__module__.startswith("sqlalchemy.") for each in _variants(type_))
+
+
 @functools.lru_cache
 def is_plain(type_: TypeEngine[Any]) -> bool:
     """Whether this is one of SQLAlchemy's own types for integers, text or native UUIDs, on every database."""
-    variants = [type_, *type_._variant_mapping.values()]  # SQLAlchemy has no public way to ask for them.
-    if not all(type(each).__module__.startswith("sqlalchemy.") and not isinstance(each, Enum) for each in variants):
+    variants = _variants(type_)
+    if not is_built_in(type_) or any(isinstance(each, Enum) for each in variants):
         return False
     alike = any(all(isinstance(each, family) for each in variants) for family in (Integer, String, Uuid))
     return alike and getattr(type_, "native_uuid", True)

@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import Enum, ForeignKey, String, create_engine, func, select, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, object_session, relationship
 
-from deadpool import GiveUp, Intent, IntentJob, Job, Retry, Snooze
+from deadpool import AtMost, GiveUp, Intent, IntentJob, Job, Retry, Snooze
 from tests.support.app import Effect, Message, Task, add, effects, rows, states
 from tests.support.scripted import Each, InBatches
 from tests.support.waiting import PATIENCE, seconds, until
@@ -328,12 +328,17 @@ def test_a_workers_own_writes_do_not_fire_the_applications_onupdate(make_pool, e
 
 
 @pytest.mark.parametrize("batched", [False, True])
-def test_a_row_that_cannot_be_loaded_fails_alone(make_pool, engine, batched):
+@pytest.mark.parametrize("limit", [None, AtMost(5)], ids=["unlimited", "limited"])
+def test_a_row_that_cannot_be_loaded_fails_alone(make_pool, engine, batched, limit):
     class One(IntentJob[Painted]):
+        concurrency = limit
+
         def perform(self, row, run):
             assert row.colour is Colour.red
 
     class Many(IntentJob[Painted]):
+        concurrency = limit
+
         def perform_batch(self, batch, run):
             assert {row.colour for row in batch} == {Colour.red}
 

@@ -21,7 +21,7 @@ from sqlalchemy.orm import (
     with_loader_criteria,
 )
 
-from deadpool import Intent, IntentJob
+from deadpool import AtMost, Intent, IntentJob
 from tests.support.waiting import DAY, START, seconds
 
 ROWS = 60
@@ -117,8 +117,14 @@ class Reading(Intent, Post):
     read_at = mapped_column(WhenRead)
 
 
+@pytest.fixture(params=[None, AtMost(ROWS)], ids=["unlimited", "limited"])
+def limit(request):
+    """A job with a limit is claimed in several statements, and one without may be claimed in one."""
+    return request.param
+
+
 @pytest.fixture(params=["perform", "perform_batch"])
-def look_at_rows(request, make_pool, engine):
+def look_at_rows(request, make_pool, engine, limit):
     """Drains a table, and gives what a function has made of each row."""
 
     def drain(model, look):
@@ -129,7 +135,7 @@ def look_at_rows(request, make_pool, engine):
             seen.extend(map(look, batch))
 
         seen, method = [], {request.param: perform if request.param == "perform" else perform_batch}
-        job = new_class("Look", (IntentJob[model],), exec_body=lambda body: body.update(method))
+        job = new_class("Look", (IntentJob[model],), exec_body=lambda body: body.update(method, concurrency=limit))
         with Session(engine) as session, session.begin():
             session.add_all((Gift if model is Item else model)() for _ in range(ROWS))
         pool = make_pool(job(), threads=1)

@@ -228,10 +228,13 @@ def test_on_sqlite_a_day_that_does_not_exist_fails_its_row_alone(make_pool, engi
 
 
 @on_postgres
-def test_a_value_that_the_driver_cannot_read_fails_its_row_alone(make_pool, url, engine):
+@pytest.mark.parametrize("limit", [None, AtMost(1)], ids=["unlimited", "limited"])
+def test_a_value_that_the_driver_cannot_read_fails_its_row_alone(make_pool, url, engine, limit):
     model = table(engine, expires_at=mapped_column(DateTime))
 
     class Batches(IntentJob[model]):
+        concurrency = limit
+
         def perform_batch(self, batch, run): ...
 
     with engine.begin() as connection:
@@ -240,6 +243,30 @@ def test_a_value_that_the_driver_cannot_read_fails_its_row_alone(make_pool, url,
     with engine.connect() as connection:
         left = connection.execute(select(model.job_state, model.job_attempts).order_by(model.id)).all()
     assert left == [("failed", 1), ("done", 1)]
+
+
+@pytest.mark.parametrize("limit", [None, AtMost(1)], ids=["unlimited", "limited"])
+def test_a_type_of_the_applications_reads_its_value_only_once_the_claim_has_committed(make_pool, engine, limit):
+    class Decrypted(TypeDecorator):
+        """It might call a key server, while other workers wait for the claim's locks."""
+
+        impl, cache_ok = String(20), True
+
+        def process_result_value(self, value, dialect):
+            with engine.connect() as connection:
+                seen.add(connection.scalar(select(model.job_state)))
+
+    model, seen = table(engine, secret=mapped_column(Decrypted)), set()
+
+    class Batches(IntentJob[model]):
+        concurrency = limit
+
+        def perform_batch(self, batch, run): ...
+
+    with engine.begin() as connection:
+        connection.execute(insert(model), {"secret": "sealed"})
+    make_pool(Batches()).drain()
+    assert seen == {"running"}
 
 
 @pytest.fixture

@@ -94,6 +94,8 @@ class Dialect:
     """Whether a write locks the whole database."""
     may_cut_while_closing = True
     """Whether one thread may cut a connection that another is closing."""
+    returns_updated_rows = False
+    """Whether an UPDATE can return its rows, with the same values as a SELECT would give."""
     has_slow_lookups = False
     """Whether reading a column that an index lacks costs several times as much as reading the index, in any order."""
 

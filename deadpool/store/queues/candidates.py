@@ -95,6 +95,8 @@ def is_paused(queue: "Queue", job: ColumnElement[str]) -> ColumnElement[bool]:
 def _each_row_once(found: Mapping[Demand, Sequence[Record]]) -> dict[Demand, Sequence[Record]]:
     """Two tenants are offered the same rows if the database compares them more loosely than the model says."""
     first = {row[0]: demand for demand, rows in reversed(list(found.items())) for row in rows}
+    if len(first) == sum(map(len, found.values())):
+        return dict(found)
     return {demand: [row for row in rows if first[row[0]] is demand] for demand, rows in found.items()}
 
 

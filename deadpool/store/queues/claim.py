@@ -18,7 +18,6 @@ from deadpool.rules.streams import due_in_its_turn
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Record
 from deadpool.store.queues import candidates, instant_records, limits
-from deadpool.store.queues.grouped_updates import update_groups
 from deadpool.store.queues.streams import LockedHeads
 from deadpool.store.queues.table import guard_parameters
 
@@ -98,7 +97,7 @@ def _mark_running(
         values | {"dp_ids": guard["dp_ids"], "dp_version": guard["dp_version"] - 1, "job_worker": guard["dp_token"]}
         for guard in guard_parameters(claims)
     ]
-    if update_groups(transaction, queue.table.mark_running_if_unchanged, queue.table.id, groups) != len(claims):
+    if queue.mark_running(transaction, request, claims, groups) != len(claims):
         raise RaceLost("a row changed between being read and being claimed")
 
 

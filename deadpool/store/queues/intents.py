@@ -53,7 +53,9 @@ from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects import Dialect
 from deadpool.store.dialects.base import Query, Record
 from deadpool.store.queues import first_instants, limits, outcomes, reruns, retention, tenants, versions
+from deadpool.store.queues.grouped_updates import Group
 from deadpool.store.queues.loading import Loader
+from deadpool.store.queues.plain_models import PlainModel
 from deadpool.store.queues.queue import Queue
 from deadpool.store.queues.session import RunSession
 from deadpool.store.queues.streams import StreamRows, unparked_due_time
@@ -180,8 +182,7 @@ class IntentQueue(Queue):
 
     def claims_made_by(self, mark: Update, values: dict[str, Any], request: ClaimRequest, now: datetime) -> list[Claim]:
         loader, token = self.loader, request.claim_token
-        model = loader.model_to_load_with_claim(is_batch=self.spec.batched, starts_at_once=request.starts_at_once)
-        if model is None or self.spec.isolation == "process":
+        if (model := self._model_to_load_with_claim(request)) is None:
             claims = super().claims_made_by(mark, values, request, now)
         else:
             claims = loader.load_with_claim(model, mark, values, lambda row: self.to_claim(row, token, now))
@@ -189,6 +190,13 @@ class IntentQueue(Queue):
             is_full = len(claims) == request.rows
             loader.recent_objects.note_claim(len(claims) if is_full else 0, self.database.clock.monotonic())
         return claims
+
+    def mark_running(
+        self, transaction: Transaction, request: ClaimRequest, claims: list[Claim], groups: Sequence[Group]
+    ) -> int:
+        if len(groups) == 1 and self.loader.is_quick_to_read and (model := self._model_to_load_with_claim(request)):
+            return self.loader.load_while_marking(transaction, model, groups[0], claims)
+        return super().mark_running(transaction, request, claims, groups)
 
     def unloaded(self, claims: Sequence[Claim]) -> list[Claim]:
         return [] if not claims or self.loader.use_prefetched(claims) else list(claims)
@@ -241,6 +249,11 @@ class IntentQueue(Queue):
     def stretches(self, transaction: Transaction, wanted: RowFilter, of_tenant: Conditions) -> list[Stretch]:
         states = [wanted.state] if wanted.state else STATES
         return [each for state in states for each in self._stretches_in(state, of_tenant)]
+
+    def _model_to_load_with_claim(self, request: ClaimRequest) -> PlainModel | None:
+        if self.spec.isolation == "process" or not self.table.dialect.returns_updated_rows:
+            return None
+        return self.loader.model_to_load_with_claim(is_batch=self.spec.batched, starts_at_once=request.starts_at_once)
 
     def _stretches_in(self, state: str, of_tenant: Conditions) -> list[Stretch]:
         c, in_stage = self.table.c, self.table.in_stage

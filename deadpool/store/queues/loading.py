@@ -32,10 +32,12 @@ from sqlalchemy.orm import Mapper, Session
 from sqlalchemy.sql import Executable
 
 from deadpool.model.claim import Claim
+from deadpool.model.column_types import is_built_in
 from deadpool.model.intent import RUNNING
 from deadpool.store.db.database import Database
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Dialect, Query
+from deadpool.store.queues.grouped_updates import Group
 from deadpool.store.queues.plain_models import PlainModel, RecentObjects, plain_model
 from deadpool.store.queues.table import BY_DUE_TIME_AND_ID, QueueTable, is_claimed
 
@@ -105,6 +107,8 @@ class Loader:
         self._by_ids = select(mapper).where(table.among_ids)
         is_narrow = _is_narrow(mapper, database.dialect)
         self._narrow_by_ids, self._all_are_narrow = self._by_ids.where(*is_narrow), not is_narrow
+        self.is_quick_to_read = self._all_are_narrow and all(is_built_in(each.type) for each in mapper.columns)
+        """Whether a claim may read rows while it holds its locks. A type of the application's may take any time."""
         self._table, self._id_key = table, mapper.get_property_by_column(table.id).key
         self._expected: dict[Claim, None] = {}
         self._read_ended, self._is_reading = threading.Condition(), False
@@ -140,7 +144,7 @@ class Loader:
     ) -> list[Claim]:
         """Run an UPDATE that claims rows, and keep what it returns as a prefetch."""
         table, now = self._table, self._database.clock.monotonic()
-        statement, claim_record_of, due_time_and_id = _returning(mark, table, model)
+        statement, (claim_record_of, due_time_and_id) = _returning(mark, model), _claim_columns_among(table, model)
 
         def read(transaction: Transaction) -> list[Any] | None:
             try:
@@ -158,11 +162,23 @@ class Loader:
         returned.sort(key=due_time_and_id)
         claims = list(map(to_claim, map(claim_record_of, returned)))
         if claims:
-            known = {"job_state": RUNNING, "job_finished_at": None, **{name: values[name] for name in SENT_BY_CLAIM}}
-            prefetch = Prefetch(now, len(claims), model, dict(zip(claims, returned, strict=True)), known)
-            self._returned_by_claims = (*self._returned_by_claims[-1:], prefetch)
-            self._latest.size = max(len(claims), self._latest.size)
+            self._keep(dict(zip(claims, returned, strict=True)), now, model, values)
         return claims
+
+    def load_while_marking(
+        self, transaction: Transaction, model: PlainModel, values: Group, claims: Sequence[Claim]
+    ) -> int:
+        """Mark these claims' rows as running, keep them as a prefetch, and return how many there were."""
+        table, now = self._table, self._database.clock.monotonic()
+        result = transaction.execute(_returning(table.mark_running_if_unchanged, model), values)
+        try:
+            rows = self._by_claim(claims, model, result)
+        except Exception as error:  # The claims stand though a row cannot be read. Each attempt's own load shows which.
+            if not _is_rows_fault(error):
+                raise
+        else:
+            self._keep(rows, now, model, values)
+        return result.rowcount
 
     def use_prefetched(self, claims: Sequence[Claim]) -> bool:
         """Give new claims their rows, if all of those have been prefetched and are fresh. It never blocks."""
@@ -203,6 +219,11 @@ class Loader:
         for claim, row in self._rows_of(self._by_ids, session, claims).items():
             claim.row, claim.read_at = row, now
 
+    def _keep(self, rows: dict[Claim, Any], read_at: float, model: PlainModel, sent: Group) -> None:
+        known = {"job_state": RUNNING, "job_finished_at": None, **{name: sent[name] for name in SENT_BY_CLAIM}}
+        self._returned_by_claims = (*self._returned_by_claims[-1:], Prefetch(read_at, len(rows), model, rows, known))
+        self._latest.size = max(len(rows), self._latest.size)
+
     def _load_with_next(self, claim: Claim) -> None:
         def need_not_wait() -> bool:
             return self._use_awaited(claim) or self.use_prefetched([claim]) or not self._is_reading
@@ -240,7 +261,8 @@ class Loader:
 
         def read(transaction: Transaction) -> dict[Claim, Any]:
             if model:
-                return self._values_of(model, transaction, claims)
+                query, ids = _columns_only(self._narrow_by_ids, model), [each.id for each in claims]
+                return self._by_claim(claims, model, transaction.execute(query, {"dp_ids": ids}))
             with Session(transaction.connection) as session:
                 return self._rows_of(self._narrow_by_ids, session, claims)
 
@@ -274,10 +296,9 @@ class Loader:
             return unreadable | self._load_alone([each for each in claims if each not in unreadable], hold)
         return {claim: LookupError("the row was deleted after it was claimed") for claim in claims if claim.row is None}
 
-    def _values_of(self, model: PlainModel, transaction: Transaction, claims: Sequence[Claim]) -> dict[Claim, Any]:
-        """As `_rows_of`, with the values of the model's columns in place of each object."""
-        query, (id,) = _columns_only(self._narrow_by_ids, model), model.positions_of([self._table.id])
-        found = transaction.execute(query, {"dp_ids": [each.id for each in claims]})
+    def _by_claim(self, claims: Sequence[Claim], model: PlainModel, found: Result[Any]) -> dict[Claim, Any]:
+        """Each claim's values of the model's columns, or None if its row was not found."""
+        (id,) = model.positions_of([self._table.id])
         rows = {row[id]: row for row in _all_values(found)}
         return {claim: rows.get(claim.id) for claim in claims}
 
@@ -296,10 +317,15 @@ def _is_rows_fault(error: Exception) -> bool:
 
 
 @functools.lru_cache
-def _returning(mark: Update, table: QueueTable, model: PlainModel) -> tuple[Executable, Pick, Pick]:
-    """The UPDATE that returns the model's columns, and what picks out of those the `claim_columns`, and their order."""
+def _returning(mark: Update, model: PlainModel) -> Executable:
+    return mark.returning(*model.columns)
+
+
+@functools.lru_cache
+def _claim_columns_among(table: QueueTable, model: PlainModel) -> tuple[Pick, Pick]:
+    """What picks out of a row of the model's columns the `claim_columns`, and what picks its due time and id."""
     positions = model.positions_of(table.claim_columns)
-    return mark.returning(*model.columns), itemgetter(*positions), itemgetter(*BY_DUE_TIME_AND_ID(positions))
+    return itemgetter(*positions), itemgetter(*BY_DUE_TIME_AND_ID(positions))
 
 
 def _all_values(result: Result[Any]) -> list[tuple[Any, ...]]:

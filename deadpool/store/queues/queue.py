@@ -19,6 +19,7 @@ from deadpool.store.db.session_classes import SessionClasses
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Query, Record
 from deadpool.store.queues import claim, claim_checks, expiry, leases, outcomes
+from deadpool.store.queues.grouped_updates import Group, update_groups
 from deadpool.store.queues.holds import Holds
 from deadpool.store.queues.session import RunSession, WaitingForConnection
 from deadpool.store.queues.streams import StreamRows
@@ -144,6 +145,12 @@ class Queue(ABC):
         statement = returning_claims(mark, self.table)
         rows = self.database.read(lambda transaction: transaction.execute(statement, values).all())
         return [self.to_claim(row, request.claim_token, now) for row in sorted(rows, key=BY_DUE_TIME_AND_ID)]
+
+    def mark_running(
+        self, transaction: Transaction, request: ClaimRequest, claims: list[Claim], groups: Sequence[Group]
+    ) -> int:
+        """Run the UPDATE that claims the rows which have been chosen, and return how many it matched."""
+        return update_groups(transaction, self.table.mark_running_if_unchanged, self.table.id, groups)
 
     def claim_parameters(self, now: datetime) -> dict[str, Any]:
         """The parameters that the table's `extra_claim_values` need."""
