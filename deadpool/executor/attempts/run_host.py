@@ -178,7 +178,7 @@ class RunHost:
 
     def begin_commit(self) -> None:
         """Take the right to commit, or raise the reason why it is too late."""
-        self.attempt.begin_commit(self.store.clock.monotonic() + 2 * self.store.patience)
+        self.attempt.begin_commit(self.store.clock.monotonic() + self.store.longest_commit)
 
     def blocking(self, work: Callable[[], T]) -> T:
         """Do work that waits on a synchronous connection, without blocking an event loop that others share."""

@@ -102,7 +102,7 @@ class Child:
             elif isinstance(message, ResumeRunning):
                 attempt.resume_running()
             else:
-                attempt.begin_commit(clock.monotonic() + 2 * self._store.patience)
+                attempt.begin_commit(clock.monotonic() + self._store.longest_commit)
                 self._pipe.send(message)
         return message  # type: ignore[no-any-return]
 
