@@ -41,6 +41,8 @@ class ClaimRequest:
     """Whether the worker has room only for the runs that a schedule has made."""
     starts_at_once: bool = False
     """Whether the first attempt will not have to wait, so that a batch's rows may as well be loaded by the claim."""
+    may_load_rows: bool = True
+    """False when a claim is repeated because it failed, which loading one of its rows may have caused."""
 
 
 @dataclass(frozen=True, slots=True)

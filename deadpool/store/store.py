@@ -59,9 +59,9 @@ class Store:
             self._database.clock, self._database.is_simulated = simulated_clock, True
         self.clock = self._database.clock
         self.patience = patience
+        """The seconds that one of our own transactions may take before its connection is taken to have hung."""
         self.longest_commit = 2 * patience
         """The seconds within which a commit has ended, or its connection has been cut for hanging."""
-        """The seconds that one of our own transactions may take before its connection is taken to have hung."""
         self._session_classes = SessionClasses(sessions, self._database)
         self._session_classes.check(may_import=False)
         self._queues: dict[Spec, Queue] = {}

@@ -36,6 +36,7 @@ from tests.support.scripted import Each
 from tests.support.waiting import DAY, HOUR, MINUTE, START, seconds, until
 
 on_postgres = pytest.mark.parametrize("kind", ["postgres"], indirect=True)
+with_and_without_a_limit = pytest.mark.parametrize("limit", [None, AtMost(1)], ids=["unlimited", "limited"])
 
 
 def table(engine, **members):
@@ -228,7 +229,7 @@ def test_on_sqlite_a_day_that_does_not_exist_fails_its_row_alone(make_pool, engi
 
 
 @on_postgres
-@pytest.mark.parametrize("limit", [None, AtMost(1)], ids=["unlimited", "limited"])
+@with_and_without_a_limit
 def test_a_value_that_the_driver_cannot_read_fails_its_row_alone(make_pool, url, engine, limit):
     model = table(engine, expires_at=mapped_column(DateTime))
 
@@ -245,7 +246,37 @@ def test_a_value_that_the_driver_cannot_read_fails_its_row_alone(make_pool, url,
     assert left == [("failed", 1), ("done", 1)]
 
 
-@pytest.mark.parametrize("limit", [None, AtMost(1)], ids=["unlimited", "limited"])
+@on_postgres
+@with_and_without_a_limit
+def test_a_value_that_the_server_cannot_send_fails_its_row_alone(make_pool, url, engine, limit):
+    model = table(engine, price=mapped_column(String(10)))
+    fill(engine, model, [{"price": "5 €"}, {"price": "5 £"}])
+    latin1 = make_url(url).update_query_dict({"client_encoding": "latin1"})
+    make_pool(job_for(model, concurrency=limit), database=latin1).drain()
+    assert [(row.job_state, row.job_attempts) for row in rows(engine, model)] == [("failed", 1), ("done", 1)]
+
+
+@on_postgres
+@with_and_without_a_limit
+@pytest.mark.parametrize("trigger_is_on", ["things", "partition_of_things"])
+def test_a_job_sees_what_a_trigger_writes_after_the_claim(make_pool, engine, limit, trigger_is_on):
+    options = {} if trigger_is_on == "things" else {"postgresql_partition_by": "RANGE (id)"}
+    model, seen = table(engine, starts=mapped_column(Integer), __table_args__=options), []
+    with engine.begin() as connection:
+        if options:
+            connection.exec_driver_sql("CREATE TABLE partition_of_things PARTITION OF things DEFAULT")
+        connection.exec_driver_sql(f"""
+            CREATE FUNCTION count_start() RETURNS trigger LANGUAGE plpgsql
+                AS $$ BEGIN UPDATE things SET starts = starts + 1 WHERE id = new.id; RETURN NULL; END $$;
+            CREATE TRIGGER count_start AFTER UPDATE OF job_state ON {trigger_is_on}
+                FOR EACH ROW WHEN (new.job_state = 'running') EXECUTE FUNCTION count_start()
+        """)
+    fill(engine, model, [{"starts": 0}] * 3)
+    make_pool(job_for(model, lambda row, run: seen.append(row.starts), concurrency=limit)).drain()
+    assert seen == [1, 1, 1]
+
+
+@with_and_without_a_limit
 def test_a_type_of_the_applications_reads_its_value_only_once_the_claim_has_committed(make_pool, engine, limit):
     class Decrypted(TypeDecorator):
         """It might call a key server, while other workers wait for the claim's locks."""
@@ -267,6 +298,20 @@ def test_a_type_of_the_applications_reads_its_value_only_once_the_claim_has_comm
         connection.execute(insert(model), {"secret": "sealed"})
     make_pool(Batches()).drain()
     assert seen == {"running"}
+
+
+@on_postgres
+def test_a_large_batch_size_does_not_raise_the_bound_on_rows_loaded_ahead(simulate, engine):
+    class Noted(TypeDecorator):
+        impl, cache_ok = Integer, True
+
+        def process_result_value(self, value, dialect):
+            loaded.add(value)
+
+    model, loaded, ahead = table(engine, number=mapped_column(Noted)), set(), []
+    fill(engine, model, [{"number": each, "job_due_at": START} for each in range(2500)])
+    simulate(job_for(model, lambda row, run: ahead.append(len(loaded) - len(ahead)), batch_size=2000)).advance(MINUTE)
+    assert len(ahead) == 2500 and 100 < max(ahead) <= 1500
 
 
 @pytest.fixture

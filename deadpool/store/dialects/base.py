@@ -94,8 +94,6 @@ class Dialect:
     """Whether a write locks the whole database."""
     may_cut_while_closing = True
     """Whether one thread may cut a connection that another is closing."""
-    returns_updated_rows = False
-    """Whether an UPDATE can return its rows, with the same values as a SELECT would give."""
     has_slow_lookups = False
     """Whether reading a column that an index lacks costs several times as much as reading the index, in any order."""
 
@@ -261,6 +259,10 @@ class Dialect:
     def row_security(self, connection: Connection, table: Table) -> tuple[bool, bool]:
         """Whether policies may hide rows of the table from this connection, and whether it has any rows."""
         return False, False
+
+    def returns_updated_rows(self, connection: Connection, table: Table) -> bool:
+        """Whether an UPDATE of this table can return its rows just as a SELECT would then find them."""
+        return False
 
     def due_time_repair(self, table: Table, id: Column[Any], update: Update) -> DueTimeRepair | None:
         """What must run before each poll of an intent table. `update` is an UPDATE of it that sets nothing yet."""

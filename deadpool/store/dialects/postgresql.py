@@ -32,6 +32,14 @@ _ROW_SECURITY = text("""
             OR EXISTS (SELECT FROM pg_partition_tree(id) WHERE pg_stat_get_live_tuples(relid) > 0)
     FROM intents
 """)
+_HAS_AFTER_UPDATE_TRIGGER = text("""
+    SELECT EXISTS (
+        SELECT FROM pg_trigger
+        WHERE tgrelid IN (SELECT to_regclass(:name) UNION SELECT relid FROM pg_partition_tree(to_regclass(:name)))
+            AND NOT tgisinternal AND tgtype & 18 = 16
+    )
+""")
+"""In `tgtype`, 16 stands for UPDATE and 2 for BEFORE."""
 _IDLE_LIMIT = "idle_in_transaction_session_timeout"
 _LOCATE = text("""
     SELECT
@@ -146,6 +154,10 @@ class Postgresql(PostgresqlStatements):
     def row_security(self, connection: Connection, table: Table) -> tuple[bool, bool]:
         hides, has_rows = connection.execute(_ROW_SECURITY, {"name": _quoted(connection, table)}).one()
         return hides, has_rows
+
+    def returns_updated_rows(self, connection: Connection, table: Table) -> bool:
+        # RETURNING would miss what such a trigger writes to the row.
+        return not connection.scalar(_HAS_AFTER_UPDATE_TRIGGER, {"name": _quoted(connection, table)})
 
     def notify(self, connection: Connection, topic: int) -> None:
         drivers.execute_and_commit(connection, f"NOTIFY deadpool, '{topic}'")

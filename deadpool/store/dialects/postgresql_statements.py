@@ -75,8 +75,6 @@ class _IntegerList(TypeDecorator[list[int]]):
 class PostgresqlStatements(Dialect):
     """Only plain types go into arrays: there, a type that converts its values may not send what it sends alone."""
 
-    returns_updated_rows = True
-
     def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
         return column == any_(bindparam(parameter, type_=ARRAY(column.type)))
 

@@ -10,6 +10,8 @@ from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from sqlalchemy.exc import DataError
+
 from deadpool.grouping import in_slices
 from deadpool.model.claim import Claim
 from deadpool.rules import allocation
@@ -32,6 +34,13 @@ class RaceLost(Exception):
 def claim(queue: "Queue", request: ClaimRequest) -> ClaimResult:
     if result := _in_one_statement(queue, request):
         return result
+    try:
+        return _in_a_transaction(queue, request)
+    except DataError:  # A row with a value that the server cannot send must fail alone, when its attempt loads it.
+        return _in_a_transaction(queue, replace(request, may_load_rows=False))
+
+
+def _in_a_transaction(queue: "Queue", request: ClaimRequest) -> ClaimResult:
     if not queue.streams:
         return queue.database.write(lambda each: _in_steps(each, queue, request, []))
     with queue.streams.taking_ended() as ended_streams:

@@ -251,9 +251,9 @@ class IntentQueue(Queue):
         return [each for state in states for each in self._stretches_in(state, of_tenant)]
 
     def _model_to_load_with_claim(self, request: ClaimRequest) -> PlainModel | None:
-        if self.spec.isolation == "process" or not self.table.dialect.returns_updated_rows:
+        if self.spec.isolation == "process" or not request.may_load_rows:
             return None
-        return self.loader.model_to_load_with_claim(is_batch=self.spec.batched, starts_at_once=request.starts_at_once)
+        return self.loader.model_to_load_with_claim(request, is_batch=self.spec.batched)
 
     def _stretches_in(self, state: str, of_tenant: Conditions) -> list[Stretch]:
         c, in_stage = self.table.c, self.table.in_stage

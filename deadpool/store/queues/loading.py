@@ -34,6 +34,7 @@ from sqlalchemy.sql import Executable
 from deadpool.model.claim import Claim
 from deadpool.model.column_types import is_built_in
 from deadpool.model.intent import RUNNING
+from deadpool.rules.allocation import ClaimRequest
 from deadpool.store.db.database import Database
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.dialects.base import Dialect, Query
@@ -109,6 +110,8 @@ class Loader:
         self._narrow_by_ids, self._all_are_narrow = self._by_ids.where(*is_narrow), not is_narrow
         self.is_quick_to_read = self._all_are_narrow and all(is_built_in(each.type) for each in mapper.columns)
         """Whether a claim may read rows while it holds its locks. A type of the application's may take any time."""
+        self.may_use_returning = False
+        """True once an UPDATE of the table is found to return its rows as a SELECT would."""
         self._table, self._id_key = table, mapper.get_property_by_column(table.id).key
         self._expected: dict[Claim, None] = {}
         self._read_ended, self._is_reading = threading.Condition(), False
@@ -133,11 +136,11 @@ class Loader:
         for each in (*self._returned_by_claims, self._latest):
             each.rows.pop(claim, None)
 
-    def model_to_load_with_claim(self, *, is_batch: bool, starts_at_once: bool) -> PlainModel | None:
+    def model_to_load_with_claim(self, request: ClaimRequest, *, is_batch: bool) -> PlainModel | None:
         """None unless an UPDATE can return whole objects, and those that must wait will be neither large nor stale."""
-        are_used_quickly = self._last_claim_size <= self._latest.size
-        is_worth_it = starts_at_once if is_batch else self._all_are_narrow and are_used_quickly
-        return plain_model(self._mapper, SET_BY_CLAIM) if is_worth_it else None
+        are_used_quickly = request.rows <= MOST_ROWS and self._last_claim_size <= self._latest.size
+        is_worth_it = request.starts_at_once if is_batch else self._all_are_narrow and are_used_quickly
+        return plain_model(self._mapper, SET_BY_CLAIM) if is_worth_it and self.may_use_returning else None
 
     def load_with_claim(
         self, model: PlainModel, mark: Update, values: dict[str, Any], to_claim: Callable[[Any], Claim]

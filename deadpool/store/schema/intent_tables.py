@@ -17,12 +17,13 @@ BYPASS = "give the worker's role BYPASSRLS, or a policy of its own with USING (t
 
 
 def check(transaction: Transaction, queue: IntentQueue) -> list[str]:
-    """Raise if the table lacks our columns, return warnings, and tell the queue whether its ids are unique."""
+    """Raise if the table lacks our columns, return warnings, and tell the queue what else it has found."""
     inspector, table = inspect(transaction.connection), queue.table
     schema, id = transaction.connection.schema_for_object(table.table), table.id.name
     _check_columns(inspector, queue, schema)
     primary = inspector.get_pk_constraint(table.name, schema)["constrained_columns"]
     queue.ids_are_unique = primary == [id]
+    queue.loader.may_use_returning = transaction.dialect.returns_updated_rows(transaction.connection, table.table)
     named = {tuple(each["column_names"]): each["name"] for each in inspector.get_indexes(table.name, schema)}
     present, wanted = [tuple(primary), *named], indexes_of(queue.mapper, attrgetter("name"))
     for_deadline = (*wanted[0].columns, "job_scheduled_for")
