@@ -7,10 +7,10 @@ from sqlalchemy.orm import Session
 
 from deadpool import Deadpool, IntentJob
 from tests.benchmarks import peers
-from tests.benchmarks.trials import SPAWN, application, medians, percentile
+from tests.benchmarks.trials import ROUNDS, SPAWN, application, medians, percentile
 from tests.support.app import Task
 
-SAMPLES, WARM_UP, PAUSE = 150, 10, 0.11
+SAMPLES, WARM_UP, PAUSE = 50, 10, 0.11
 
 
 def deadpool_worker(url, started):
@@ -67,5 +67,6 @@ def pgqueuer(url):
 
 
 def main():
-    p50 = medians({"Deadpool": ("postgres", deadpool), "PgQueuer": ("postgres", pgqueuer)})
+    # For both, one worker process can be half as slow again as the next. So many short trials beat a few long ones.
+    p50 = medians({"Deadpool": ("postgres", deadpool), "PgQueuer": ("postgres", pgqueuer)}, rounds=3 * ROUNDS)
     print(*(f"{name} p50 {value:.2f} ms;" for name, value in p50.items()), f"{p50['Deadpool'] / p50['PgQueuer']:.2f}x")

@@ -28,10 +28,10 @@ def apart(function, *arguments):
         return process.submit(function, *arguments).result()
 
 
-def medians(trials):
+def medians(trials, rounds=ROUNDS):
     """Run every trial once in each round, and give each one's median."""
     results = {name: [] for name in trials}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, arguments in trials.items():
             results[name].append(trial(*arguments))
     return {name: statistics.median(values) for name, values in results.items()}
