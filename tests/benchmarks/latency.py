@@ -67,6 +67,6 @@ def pgqueuer(url):
 
 
 def main():
-    # For both, one worker process can be half as slow again as the next. So many short trials beat a few long ones.
+    # Latency differs by up to 50% between worker processes, PgQueuer's too. So there are many short trials.
     p50 = medians({"Deadpool": ("postgres", deadpool), "PgQueuer": ("postgres", pgqueuer)}, rounds=3 * ROUNDS)
     print(*(f"{name} p50 {value:.2f} ms;" for name, value in p50.items()), f"{p50['Deadpool'] / p50['PgQueuer']:.2f}x")

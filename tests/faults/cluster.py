@@ -50,7 +50,8 @@ class Node:
 
         store, options = self.store, self.pool._options
         store._queues.clear()  # A new process knows nothing of what its predecessor had learnt.
-        store.schema._checked.clear()  # Or old queues pile up, until a garbage collection outlasts a transaction.
+        # Or the old queues pile up, until a garbage collection takes longer than PostgreSQL lets a transaction idle.
+        store.schema._checked.clear()
         store._database.outage_at = -math.inf
         self.process = VirtualProcess(asyncio.Runner(), [], lambda error: None, self.clock, False)
         queues = store.open(self.pool._specs.values())

@@ -156,7 +156,7 @@ class Postgresql(PostgresqlStatements):
         return hides, has_rows
 
     def returns_updated_rows(self, connection: Connection, table: Table) -> bool:
-        # RETURNING would miss what such a trigger writes to the row.
+        # RETURNING would miss what an AFTER UPDATE trigger writes to the row.
         return not connection.scalar(_HAS_AFTER_UPDATE_TRIGGER, {"name": _quoted(connection, table)})
 
     def notify(self, connection: Connection, topic: int) -> None:

@@ -109,7 +109,7 @@ class Loader:
         is_narrow = _is_narrow(mapper, database.dialect)
         self._narrow_by_ids, self._all_are_narrow = self._by_ids.where(*is_narrow), not is_narrow
         self.is_quick_to_read = self._all_are_narrow and all(is_built_in(each.type) for each in mapper.columns)
-        """Whether a claim may read rows while it holds its locks. A type of the application's may take any time."""
+        """Whether a claim may read rows while it holds its locks. Wide rows, or a custom type, could take long."""
         self.may_use_returning = False
         """True once an UPDATE of the table is found to return its rows as a SELECT would."""
         self._table, self._id_key = table, mapper.get_property_by_column(table.id).key

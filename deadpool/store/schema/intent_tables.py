@@ -17,7 +17,7 @@ BYPASS = "give the worker's role BYPASSRLS, or a policy of its own with USING (t
 
 
 def check(transaction: Transaction, queue: IntentQueue) -> list[str]:
-    """Raise if the table lacks our columns, return warnings, and tell the queue what else it has found."""
+    """Raise if the table lacks our columns, return warnings, and tell the queue of its indexes and triggers."""
     inspector, table = inspect(transaction.connection), queue.table
     schema, id = transaction.connection.schema_for_object(table.table), table.id.name
     _check_columns(inspector, queue, schema)
