@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/core.installed
 	$(BIN)/python examples/quickstart.py
 
-test: $(VENV)/dev.installed
+test: $(VENV)/dev.installed $(if $(DEADPOOL_TEST_MYSQL),$(VENV)/mysqlclient.installed)
 	$(BIN)/python -m pytest -q -n $(TEST_WORKERS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/dev.installed
@@ -43,6 +43,11 @@ $(VENV)/core.installed: pyproject.toml | $(BIN)/python
 $(VENV)/dev.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile "pip>=26"
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
+	touch $@
+
+# This driver has no Linux wheel: it needs a C compiler, pkg-config and MariaDB's headers. Only tests on MySQL use it.
+$(VENV)/mysqlclient.installed: $(VENV)/dev.installed
+	$(BIN)/python -m pip install --quiet --no-compile "mysqlclient>=2.2.4"
 	touch $@
 
 .venv-bench/bench.installed: pyproject.toml tests/benchmarks/peers.txt
