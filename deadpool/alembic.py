@@ -1,13 +1,14 @@
 """For applications whose migrations are Alembic's."""
 
+from contextlib import nullcontext
 from datetime import datetime
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, inspect
+from sqlalchemy import Column, ColumnElement, inspect
 
 from deadpool.model.column_types import DatabaseNow
 from deadpool.model.intent import DONE, PENDING, job_columns, job_indexes
-from deadpool.store import TABLE_NAMES
+from deadpool.store import TABLE_NAMES, rows_set_aside
 
 __all__ = ["adopt", "database_now", "include_name", "render_item"]
 
@@ -50,18 +51,23 @@ def adopt(
     """
     if existing not in (DONE, PENDING):
         raise ValueError(f'existing is {existing!r}; use "done" to keep the rows as history, or "pending" to run them')
-    state, *others = job_columns()
-    # The rows get their state from the column's first default, so none is rewritten and history is never pending.
-    first = type(state)(state.name, state.type, nullable=False, server_default=existing)
-    op.add_column(table, first, schema=schema)
-    # SQLite can neither change a default nor add one that reads the clock, so there Alembic copies the table.
-    recreate = "always" if op.get_context().dialect.name == "sqlite" else "never"
-    with op.batch_alter_table(table, schema=schema, recreate=recreate) as batch:
-        batch.alter_column(state.name, server_default=PENDING, existing_type=state.type, existing_nullable=False)
+    context, (state, *others) = op.get_context(), job_columns()
+    on_sqlite = context.dialect.name == "sqlite"
+    if on_sqlite and context.as_sql:
+        raise ValueError("on SQLite, adopt must read the table, so run this migration without --sql")
+    with rows_set_aside(op.get_bind(), table, schema, existing) if on_sqlite else nullcontext():
+        if on_sqlite:
+            op.add_column(table, state, schema=schema)
+        else:
+            # The rows get their state from the first default, so none is rewritten and history is never pending.
+            first = Column(state.name, state.type, nullable=False, server_default=existing)
+            op.add_column(table, first, schema=schema)
+            known = {"existing_type": state.type, "existing_nullable": False}
+            op.alter_column(table, state.name, server_default=PENDING, schema=schema, **known)
         for column in others:
-            batch.add_column(column)
-    for index in job_indexes(table, tenant, _with_primary_key(op, table, schema, stream), stage):
-        op.create_index(index.name, table, list(index.columns), schema=schema, **index.options())
+            op.add_column(table, column, schema=schema)
+        for index in job_indexes(table, tenant, _with_primary_key(op, table, schema, stream), stage):
+            op.create_index(index.name, table, list(index.columns), schema=schema, **index.options())
 
 
 def _with_primary_key(op: Any, table: str, schema: str | None, stream: str | tuple[str, str] | None) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The mixin in applications' models, and in their migrations."""
 
+import re
 from datetime import datetime
 
 import pytest
@@ -13,7 +14,7 @@ from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy import Column, Index, MetaData, String, Table, create_engine, inspect, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, MappedAsDataclass, Session, mapped_column
 
-from deadpool import Intent, IntentJob, PolicyError
+from deadpool import Daily, Intent, IntentJob, PolicyError, Stage
 from deadpool.alembic import adopt, include_name
 from tests.business.shop import Delivery, Entry, Invoice
 from tests.support.app import Base, Message, rows, states
@@ -121,6 +122,27 @@ def test_adopt_and_autogenerate_know_streams_and_stages(engine, model, names):
             operations.drop_index(index.name, model.__tablename__)
         missing = {index.name for _, index in differences(connection, model.__table__)}
     assert missing == {index.name for index in model.__table__.indexes}
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments"),
+    [
+        (Delivery, 'existing="done", stream="endpoint"'),
+        (Entry, 'existing="done", tenant="account", stream=("book", "position"), stage="stage"'),
+        (Message, 'existing="pending", tenant="account"'),
+    ],
+)
+def test_the_call_of_adopt_that_an_error_suggests_suits_the_job(engine, make_pool, model, arguments):
+    job = noting(model)
+    if model is Entry:
+        job.stage = Stage("book")
+    elif model is Message:
+        type(job).recurrence = lambda self, message: Daily("08:00", tz="UTC")
+    model.__table__.drop(engine, checkfirst=True)
+    with engine.begin() as connection:
+        connection.execute(text(f"CREATE TABLE {model.__tablename__} (id integer primary key)"))
+    with pytest.raises(RuntimeError, match=re.escape(f'adopt(op, "{model.__tablename__}", {arguments})')):
+        make_pool(job).start()
 
 
 def test_adopt_must_be_told_what_the_rows_are():

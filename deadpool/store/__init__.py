@@ -8,6 +8,7 @@ from deadpool.store.db.errors import Busy, TableLocked, Unavailable
 from deadpool.store.db.greenlets import await_only, greenlet_spawn, in_greenlet, off_loop
 from deadpool.store.db.session_classes import Sessions
 from deadpool.store.dialects.base import Backend
+from deadpool.store.dialects.sqlite_adoption import rows_set_aside
 from deadpool.store.poll import Backlog, Poller, TablePoll
 from deadpool.store.queues.faults import Fault, fault_of, had_already_failed, ran_out_of_room
 from deadpool.store.queues.intents import IntentQueue
@@ -58,4 +59,5 @@ __all__ = [
     "off_loop",
     "ran_out_of_room",
     "read_url",
+    "rows_set_aside",
 ]

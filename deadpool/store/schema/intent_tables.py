@@ -7,7 +7,7 @@ from sqlalchemy import inspect, select
 from sqlalchemy.engine import Inspector
 
 from deadpool.model.errors import SetupError
-from deadpool.model.intent import PENDING, indexes_of, job_columns
+from deadpool.model.intent import DONE, PENDING, indexes_of, job_columns, stage_column, stream_columns
 from deadpool.store.db.transaction import Transaction
 from deadpool.store.queues.intents import IntentQueue
 from deadpool.store.queues.table import count_up_to, in_state
@@ -78,10 +78,24 @@ def _check_columns(inspector: Inspector, queue: IntentQueue, schema: str | None)
     if missing := [column.name for column in job_columns() if column.name not in defaults]:
         raise SetupError(
             f"{job} works on the table {name}, which lacks {', '.join(missing)}; add them in an Alembic "
-            f'migration with deadpool.alembic.adopt(op, "{name}", existing="done")'
+            f"migration with {_advice_on_adopting(queue)}"
         )
     if queue.table.dialect.is_foreign_default(default := defaults["job_due_at"] or ""):
         raise SetupError(
             f"the default of {name}.job_due_at is {default}, which is another database's SQL; "
             "in its migration, write server_default=deadpool.alembic.database_now()"
         )
+
+
+def _advice_on_adopting(queue: IntentQueue) -> str:
+    """Old rows are usually history. But a recurring row that is adopted as done would never run again."""
+    existing, effect = (PENDING, "starts the schedules of") if queue.spec.recurrence else (DONE, "will never run")
+    arguments: dict[str, object] = {"existing": existing}
+    if queue.tenant_column is not None:
+        arguments["tenant"] = str(queue.tenant_column.name)
+    if stream := [str(each.name) for each in stream_columns(queue.mapper) if each is not queue.table.id]:
+        arguments["stream"] = tuple(stream) if len(stream) > 1 else stream[0]
+    if (stage := stage_column(queue.mapper)) is not None:
+        arguments["stage"] = str(stage.name)
+    listed = ", ".join(f"{name}={value!r}" for name, value in arguments.items()).replace("'", '"')
+    return f'deadpool.alembic.adopt(op, "{queue.table.name}", {listed}), which {effect} the rows that it has now'
