@@ -1,6 +1,7 @@
 """Timeouts and cancels, for jobs on threads."""
 
 import threading
+from contextlib import contextmanager
 
 import pytest
 
@@ -34,6 +35,52 @@ def test_a_job_that_swallows_its_timeout_still_cannot_commit(make_pool, engine):
     id = pool.submit(Stubborn)
     pool.drain()
     assert (pool.get(Stubborn, id).reason, effects(engine)) == ("timeout", [])
+
+
+class Dawdling(Job):
+    """One of its methods returns only after the attempt has been stopped and abandoned."""
+
+    concurrency = None
+
+    def __init__(self, slow):
+        self.slow, self.calls, self.began, self.release = slow, [], threading.Event(), threading.Event()
+
+    def note(self, method):
+        self.calls.append(method)
+        if method == self.slow and not self.began.is_set():
+            self.began.set()
+            assert self.release.wait(PATIENCE)
+
+    @contextmanager
+    def around_attempt(self, run):
+        self.note("around_attempt")
+        yield
+
+    def may_run(self, run):
+        self.note("may_run")
+        return True
+
+    def perform(self, run):
+        self.note("perform")
+        raise ValueError
+
+    def handle_failure(self, run, error):
+        self.note("handle_failure")
+
+    def gave_up(self, run, error):
+        self.note("gave_up")
+
+
+@pytest.mark.parametrize("slow", ["around_attempt", "may_run", "handle_failure"])
+def test_once_an_attempt_is_stopped_none_of_its_further_methods_is_called(make_pool, slow):
+    with make_pool(job := Dawdling(slow)) as pool:
+        id = pool.submit(job)
+        assert job.began.wait(PATIENCE)
+        pool.cancel(job, id)
+        until(lambda: "abandoned" in str(pool.health().problems))
+        job.release.set()
+        until(lambda: pool.health().ok)
+    assert job.calls[-1] == slow
 
 
 def test_a_deaf_thread_under_no_limit_fails_at_once_and_is_replaced(make_pool, engine, caplog):

@@ -87,7 +87,8 @@ class Performer:
             except (Exception, SystemExit) as error:
                 self._hook_raised("around_attempt", self._claims[0], error)
             self._session.attach(self._claims)
-            if self._spec.isolation != "thread" or stop.reason == WORKER_LOST:  # No `around_attempt` has seen it.
+            # An attempt that was in a child, or was lost, has not shown this error to its own `around_attempt`.
+            if self._spec.isolation != "thread" or stop.reason == WORKER_LOST:
                 self._raised = stop.error
         outcomes = [self._after_error(claim, stop.error, stop.reason) for claim in self._claims]
         if stop.reason == WORKER_LOST:
@@ -149,8 +150,7 @@ class Performer:
                     raise
                 self._row_errors.update(dict.fromkeys(claims, failures.signal_for_each(claims, signal)))
                 self._raised = error
-        if self._attempt.stop:
-            raise self._attempt.stop.error
+        self._raise_if_stopped()
 
     def _leave_out_those_too_late(self) -> None:
         spec, now = self._spec, self._clock.now()
@@ -177,6 +177,7 @@ class Performer:
 
     def _call_perform(self, claims: list[Claim]) -> None:
         run = self._host.new_run(claims)
+        self._raise_if_stopped()
         if self._spec.batched:
             identities = [(each.id, each.scheduled_for) for each in claims]
             batch = Batch(run.job, [each.row for each in claims], identities, self._host.check_stage)
@@ -192,7 +193,13 @@ class Performer:
 
     def _call(self, hook: Hook, claim: Claim, run: Run, *rest: object) -> Any:
         """Call one of the job's methods. An `IntentJob`'s take the row first."""
+        self._raise_if_stopped()
         return self._host.call(hook, claim.row, run, *rest) if self._spec.model else self._host.call(hook, run, *rest)
+
+    def _raise_if_stopped(self) -> None:
+        """Once an attempt is stopped, its row may be cancelled or running elsewhere. So no further method begins."""
+        if stop := self._attempt.stop:
+            raise stop.error
 
     # Classify
 
@@ -294,7 +301,11 @@ class Performer:
         return Recorded(outcomes) if has_work else Unrecorded(outcomes)
 
     def _may_join_group(self, outcomes: list[Outcome]) -> bool:
-        """A batch stands or falls together, and a span must show the commit's error. So those commit alone."""
+        """Whether the recorder may write these changes together with other attempts'.
+
+        A batch stands or falls together, a span must show the commit's error, and with no recoveries a crash before
+        the group's commit would fail a finished row. So those commit alone.
+        """
         spec = self._spec
         if spec.batched or not spec.recoveries or self._attempt.trace_parent:
             return False
