@@ -28,9 +28,10 @@ class Mail(IntentJob[Message]):
 
 
 @contextmanager
-def holding(engine, lock):
+def holding(engine, *locks):
     with engine.connect() as migration:
-        migration.exec_driver_sql(lock)
+        for lock in locks:
+            migration.exec_driver_sql(lock)
         try:
             yield
         finally:
@@ -126,3 +127,28 @@ def test_a_claim_that_waits_for_the_table_does_not_outlive_the_stop(make_pool, e
         until(lambda: not waiting())
     assert states(engine, Task) == {"pending": 5}
     assert "terminating connection" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["postgres", "mysql"], indirect=True)
+@pytest.mark.parametrize("recoveries", [0, 3])
+def test_outcomes_that_wait_for_locked_rows_keep_no_other_job_from_the_idle_threads(make_pool, engine, recoveries):
+    class AtMostOnce(Job):
+        recoveries = 0
+
+        def perform(self, run):
+            pass
+
+    locked = threading.Event()
+    job = Each(lambda task, run: locked.wait(PATIENCE)).using(recoveries=recoveries)
+    add(engine, Task, 2)
+    with make_pool(job, AtMostOnce(), Mail(), threads=2) as pool:
+        until(lambda: len(job.seen) == 2)
+        with holding(engine, *(f"UPDATE tasks SET note = 'edited' WHERE id = {id}" for id in (1, 2))):
+            locked.set()
+            add(engine, Task)
+            id = pool.submit(AtMostOnce)
+            add(engine, Message, 5)
+            reaches(pool, AtMostOnce, id, "done")
+            until(lambda: states(engine, Message) == {"done": 5})
+            assert recoveries or len(job.seen) == 2, "a crash would fail each row that waits"
+        until(lambda: states(engine, Task) == {"done": 3})

@@ -19,6 +19,7 @@ LINGER = 0.04
 GROUP = 500
 LARGEST_GROUP = 10_000
 TRY_AGAIN_AFTER = 0.1
+STUCK_AFTER = 1.0
 _JOB = attrgetter("claim.job")
 
 OnRecorded = Callable[[Queue, Sequence[Outcome], Sequence[Outcome]], None]
@@ -67,10 +68,12 @@ class Recorder:
 
     def oldest_unwritten(self) -> list[Outcome]:
         """For each table, the unwritten outcome that has waited longest."""
-        unwritten = (
-            [*each.being_written, *each.to_try_again.copy(), *each.new.copy()] for each in list(self._backlogs.values())
-        )
-        return [min(outcomes, key=attrgetter("queued_at")) for outcomes in unwritten if outcomes]
+        return [min(outcomes, key=attrgetter("queued_at")) for outcomes in self._unwritten() if outcomes]
+
+    def stuck(self) -> list[Outcome]:
+        """The outcomes that should have been written by now, such as those whose row the application has locked."""
+        since = self._clock.monotonic() - STUCK_AFTER
+        return [each for outcomes in self._unwritten() for each in outcomes if each.queued_at < since]
 
     def add(self, queue: Queue, outcomes: Sequence[Outcome], *, urgent: bool) -> None:
         backlog = self._backlogs.get(queue.table) or self._backlogs.setdefault(queue.table, Backlog(queue))
@@ -111,6 +114,10 @@ class Recorder:
     def hurry(self) -> None:
         self._urgent.set()
         self.wakeup.set()
+
+    def _unwritten(self) -> list[list[Outcome]]:
+        backlogs = list(self._backlogs.values())
+        return [[*each.being_written, *each.to_try_again.copy(), *each.new.copy()] for each in backlogs]
 
     def _ready_to_write(self) -> list[Backlog]:
         idle = (each for each in list(self._backlogs.values()) if each.activity not in self._bulkheads.under_way)

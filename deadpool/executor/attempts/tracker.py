@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from datetime import datetime
 
-from deadpool.executor.attempts.attempt import PERFORM, Attempt, Recorded, Result, Unrecorded
+from deadpool.executor.attempts.attempt import PERFORM, Attempt, Recorded, Result
 from deadpool.executor.attempts.recorder import LINGER, Recorder
 from deadpool.executor.attempts.uncommitted import Uncommitted
 from deadpool.executor.bulkheads import MakeBulkheads
@@ -130,7 +130,7 @@ class AttemptTracker:
         is_urgent = holds_others_up or not others_wait
         if isinstance(result, Recorded):
             self._recorded(attempt.queue, result.outcomes, (), is_urgent=is_urgent)
-        elif isinstance(result, Unrecorded):
+        else:
             if result.outcomes[0].changes:
                 self.uncommitted.add(attempt)
             self.recorder.add(attempt.queue, result.outcomes, urgent=is_urgent)
@@ -205,6 +205,12 @@ class AttemptTracker:
     def active(self) -> set[Attempt]:
         """The attempts that are waiting, running or being recorded."""
         return set(self.by_claim.copy().values()) - self.abandoned
+
+    def stuck(self) -> set[Attempt]:
+        """The active attempts that are waiting for the database to take their row's outcome, or for a locked table."""
+        unwritten = {each.claim for each in self.recorder.stuck()}
+        waiting = self.by_claim.copy().items()
+        return {attempt for claim, attempt in waiting if claim in unwritten or attempt.queue.is_locked} - self.abandoned
 
     def _add(self, attempts: list[Attempt]) -> list[Attempt]:
         self.by_claim.update({claim: attempt for attempt in attempts for claim in attempt.claims})

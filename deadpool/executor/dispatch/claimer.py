@@ -16,6 +16,7 @@ from deadpool.executor.maintenance.outages import Outages
 from deadpool.executor.maintenance.troubles import Activity, Troubles
 from deadpool.executor.options import Options
 from deadpool.executor.reporting.events import Events
+from deadpool.executor.runners.runner import Runner
 from deadpool.grouping import grouped
 from deadpool.model.claim import new_claim_token
 from deadpool.rules import intent_times
@@ -100,8 +101,7 @@ class Claimer:
         ordinary: Portions = {}
         of_reserve: Portions = {}
         for runner, jobs in grouped(filter(self._may_start_attempts, due), lambda job: job.runner).items():
-            attempts = self._tracker.active() if any(not job.spec.recoveries for job in jobs) else ()
-            on_runner = sum(self._jobs[each.spec.name].runner is runner and not each.was_replaced for each in attempts)
+            on_runner = self._attempts_on(runner) if any(not job.spec.recoveries for job in jobs) else 0
             ordinary |= capacity.portions(runner, jobs, on_runner, self._clock.monotonic())
             for line in capacity.lines_to_give_way(runner, jobs, ordinary):
                 runner.release(line)
@@ -120,6 +120,11 @@ class Claimer:
             if job.may_have_new_rows and (job.spec.skip_on_overlap or job.upkeep.is_needed) and job not in of_reserve
         ]
         return dict.fromkeys(to_check, 0) | ordinary, of_reserve
+
+    def _attempts_on(self, runner: Runner) -> int:
+        """Stuck attempts hold no place. Counting them would stall a job with no recoveries, and each job after it."""
+        attempts = self._tracker.active() - self._tracker.stuck()
+        return sum(self._jobs[each.spec.name].runner is runner and not each.was_replaced for each in attempts)
 
     def _leaves_slot_to_another(self, job: JobState, portions: Portions) -> bool:
         """Whether a job of higher priority under the same key is claiming, or is waiting to hear of a free slot."""
@@ -142,6 +147,8 @@ class Claimer:
         if in_outage := self._outages.hold_back(job.spec):
             self._outages.probe_wanted.set()
         is_held = in_outage or job.queue.is_locked or tracker.recorder.waiting(table) >= MOST_UNRECORDED
+        if not (is_held or job.spec.recoveries):  # A crash would fail each row whose outcome is stuck.
+            is_held = sum(each.spec is job.spec for each in tracker.stuck()) >= job.runner.places.size
         self.held_back |= is_held
         return not is_held and not tracker.has_too_many_abandoned(job.spec)
 
@@ -182,7 +189,7 @@ class Claimer:
                 job.due_since = None
         for job, attempts in portions.items():
             job.is_claiming = False
-            if attempts and not job.blocked:  # One that a limit has turned away keeps its place in the line.
+            if attempts and not job.blocked:  # A job that a limit has turned away keeps its turn.
                 job.last_turn = next(self._turn_numbers)
 
     # Behind the group's bulkhead. These leave the jobs' states as they are.
