@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Container, Mapping
-from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -12,6 +11,7 @@ from deadpool.model.errors import PolicyError
 from deadpool.model.policies import Quota
 from deadpool.rules.allocation import DemandResult
 from deadpool.rules.limits import Demand, allows_nothing
+from deadpool.rules.weights import WeightedTurns
 from deadpool.store import TENANTS_PER_PAGE, Clock, IntentQueue
 
 QUOTA_LIFE = 2.0
@@ -33,9 +33,7 @@ class TenantRotation:
         """Each tenant's quota, and the name under which its claims are counted."""
         self._rate_free_at: dict[Any, datetime] = {}
         self._forget_quotas_at = -math.inf
-        self._turn_left: dict[Any, int] = {}
-        """While weights differ: how many more rows each tenant is to have in this lap."""
-        self._rows_for_each_weight = 1
+        self._turns = WeightedTurns(MOST_IN_A_CLAIM)
 
     def forget_quotas(self) -> None:
         self._quotas, self._rate_free_at = {}, {}
@@ -47,17 +45,18 @@ class TenantRotation:
             self.forget_quotas()
         if not self._next_up:
             self._read_next_page()
-            self._size_turns(rows)
+            self._turns.begin_lap(self._weights(), rows)
         count = min(max(rows, FEWEST_IN_A_CLAIM), MOST_IN_A_CLAIM, len(self._next_up))
         tenants = self._allowed_now([self._next_up.popleft() for _ in range(count)])
+        rows_left = self._turns.rows_left
         return [
-            Demand(self._spec, self._turn_left.get(tenant, rows), tenant, *self._quotas.get(tenant, (None, None)))
+            Demand(self._spec, rows_left.get(tenant, rows), tenant, *self._quotas.get(tenant, (None, None)))
             for tenant in tenants
         ]
 
     @property
     def has_weights(self) -> bool:
-        return bool(self._turn_left)
+        return bool(self._turns.rows_left)
 
     def note(
         self, results: Mapping[Demand, DemandResult], got_any: bool, with_idle_rows: Container[Any], *, rows_wait: bool
@@ -69,7 +68,7 @@ class TenantRotation:
         """
         if self.has_weights:
             results = {
-                each: self._count_against_turn(each, fared, each.tenant in with_idle_rows, rows_wait)
+                each: self._turns.count(each, fared, each.tenant in with_idle_rows, rows_wait)
                 for each, fared in results.items()
             }
         unfinished = {demand.tenant: fared for demand, fared in results.items() if fared.has_more or fared.job_is_full}
@@ -92,31 +91,12 @@ class TenantRotation:
         times = (*self._rate_free_at.values(), self._queue.holds.first_end(now))
         return min((at for at in times if at and at > now), default=None)
 
-    def _size_turns(self, rows: int) -> None:
-        """A lap grows to the size of a claim while the job's limits allow. A longer one would delay newcomers."""
+    def _weights(self) -> dict[Any, int]:
+        """The weights of the tenants that are next up, or nothing if no known tenant has a weight above 1."""
+        if not any(quota and quota.weight > 1 for quota, _ in self._quotas.values()):
+            return {}
         quotas = {tenant: self._quotas.get(tenant, (None, None))[0] for tenant in self._next_up}
-        weights = {tenant: quota.weight if quota else 1 for tenant, quota in quotas.items()}
-        self._turn_left = {}
-        if weights and any(quota and quota.weight > 1 for quota, _ in self._quotas.values()):
-            in_a_claim = sum(list(weights.values())[:MOST_IN_A_CLAIM])
-            self._rows_for_each_weight = max(1, min(2 * self._rows_for_each_weight, rows // in_a_claim))
-            self._turn_left = {tenant: weight * self._rows_for_each_weight for tenant, weight in weights.items()}
-
-    def _count_against_turn(
-        self, demand: Demand, fared: DemandResult, has_idle_rows: bool, rows_wait: bool
-    ) -> DemandResult:
-        """A tenant has not had its turn until it has had all the rows that its weight gives it."""
-        self._turn_left[demand.tenant] = left = self._turn_left[demand.tenant] - fared.claimed
-        is_at_most = fared.blocked and not (fared.free_at or fared.job_is_full)
-        is_out_of_streams = self._spec.streams and rows_wait and not (fared.has_more or fared.blocked)
-        # Claimed rows that are not running count against `at_most`, and hold their streams. If they ended a heavy
-        # tenant's turn, every tenant would get the same share. So it keeps its turn, as when the whole job is full.
-        if left > 0 and demand.weight > 1 and (is_at_most or is_out_of_streams):
-            had_turn = fared.had_turn and not has_idle_rows
-            fared = replace(fared, has_more=fared.claimed > 0, job_is_full=has_idle_rows, had_turn=had_turn)
-        if fared.job_is_full:
-            self._rows_for_each_weight = 1
-        return replace(fared, had_turn=left <= 0 or (fared.had_turn and not fared.claimed))
+        return {tenant: quota.weight if quota else 1 for tenant, quota in quotas.items()}
 
     def _read_next_page(self) -> None:
         page = self._queue.due_tenants(self._next_page_after)
@@ -139,7 +119,7 @@ class TenantRotation:
             began = self._clock.monotonic()
             for tenant, answer in self._queue.quotas(unasked, quota).items():
                 self._quotas[tenant] = self._checked(answer.quota), answer.tenant_name
-            # Or slow answers would be forgotten as soon as they were in, and the job would do little but ask.
+            # Time spent in `quota` does not age the cache, or a slow hook's answers would expire as they arrived.
             self._forget_quotas_at += self._clock.monotonic() - began
         now = self._clock.now()
         with_room = [each for each in tenants if each in self._quotas and not allows_nothing(self._quotas[each][0])]
