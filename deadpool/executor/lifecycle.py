@@ -11,14 +11,13 @@ from contextlib import contextmanager
 
 from deadpool.executor.inbox import DrainRequested
 from deadpool.executor.options import Options
+from deadpool.executor.reporting import logs
 from deadpool.executor.signals import Signals
 from deadpool.executor.worker import Worker
 from deadpool.executor.worker_threads import WorkerThreads
 from deadpool.model.spec import Spec
 from deadpool.model.validation import require_finished
 from deadpool.store import Store
-
-log = logging.getLogger("deadpool")
 
 
 class State(enum.Enum):
@@ -83,7 +82,7 @@ class Lifecycle:
         for spec in specs:
             if spec.isolation == "process":
                 spec.pickled()
-        log.disabled = False  # dictConfig and fileConfig turn off every logger that exists, unless told not to.
+        logs.log.disabled = False  # dictConfig and fileConfig turn off every logger that exists, unless told not to.
         with self._lock:
             if self._state is not State.STOPPED:
                 raise RuntimeError("this pool is already running")
@@ -98,7 +97,7 @@ class Lifecycle:
         except BaseException:
             self._stop(number)
             raise
-        log.info("waiting until the application is ready")
+        logs.write(logging.INFO, "waiting until the application is ready")
         arguments = number, options, launch
         threading.Thread(target=self._launch_when_ready, args=arguments, name="deadpool-ready", daemon=True).start()
 
@@ -134,7 +133,7 @@ class Lifecycle:
     def _build(self, specs: Collection[Spec], options: Options, event_loop: AbstractEventLoop | None) -> WorkerThreads:
         queues = self._store.open(specs)
         for warning in self._store.check_engines(specs):
-            log.warning("%s", warning)
+            logs.write(logging.WARNING, "%s", warning)
         return WorkerThreads(self._store, queues, options, event_loop)
 
     def _launch(self, number: int, build: Callable[[], WorkerThreads]) -> None:
@@ -180,7 +179,7 @@ class Lifecycle:
                 self.start_error = None
             except Exception as error:
                 self.start_error = error if self._is_wanted(number) else None
-                log.exception("the worker cannot start, and will try again")
+                logs.write(logging.ERROR, "the worker cannot start, and will try again", error=error)
 
     def _stop(self, number: int) -> None:
         with self._lock:
@@ -213,6 +212,6 @@ class Lifecycle:
 def _is_ready(options: Options) -> bool:
     try:
         return options.ready is None or bool(require_finished(options.ready(), "ready"))
-    except Exception:
-        log.warning("ready() raised, which counts as not ready", exc_info=True)
+    except Exception as error:
+        logs.write(logging.WARNING, "ready() raised, which counts as not ready", error=error)
         return False

@@ -17,6 +17,7 @@ from deadpool.executor.inbox import Inbox, PollRequested
 from deadpool.executor.maintenance.troubles import Activity
 from deadpool.executor.options import Options
 from deadpool.executor.periodic import PeriodicThread
+from deadpool.executor.reporting import logs
 from deadpool.executor.reporting.events import Events
 from deadpool.executor.reporting.tracing import Tracer
 from deadpool.executor.runners.runner import Runners
@@ -27,7 +28,6 @@ from deadpool.model.text import headline
 from deadpool.store import Queue, Store
 
 CLAIM_GRACE = 2.0
-log = logging.getLogger("deadpool")
 
 
 class WorkerThreads:
@@ -72,8 +72,9 @@ class WorkerThreads:
         for thread in (*self._until_the_end, *self._until_the_stop, self._dispatcher):
             thread.start()
         if os.getpid() == 1 and any(queue.spec.isolation == "process" for queue in self._queues):
-            log.warning("the worker is PID 1, so what its isolated jobs leave stays as zombies; run it under an init")
-        log.info("worker %s started with %d job(s)", self.worker.id, len(self._queues))
+            warning = "the worker is PID 1, so what its isolated jobs leave stays as zombies; run it under an init"
+            logs.write(logging.WARNING, warning)
+        logs.write(logging.INFO, "worker %s started with %d job(s)", self.worker.id, len(self._queues))
 
     def stop(self, in_a_hurry: Callable[[], bool]) -> None:
         """Claim nothing new, release what has not started, wait for the rest, then cancel it."""
@@ -98,7 +99,7 @@ class WorkerThreads:
         leaving.start()
         leaving.join(1)
         worker.events.queue.close(in_a_hurry)
-        log.info("worker %s stopped", worker.id)
+        logs.write(logging.INFO, "worker %s stopped", worker.id)
 
     def _leave(self) -> None:
         self.worker.heartbeat.leave()

@@ -1,5 +1,6 @@
 """Jobs that run in a child process."""
 
+import logging
 import os
 import threading
 
@@ -52,6 +53,24 @@ def test_a_segfault_fails_that_attempt_only(make_pool, engine):
     first, second = pool.get(Isolated, id).attempts
     assert (first.reason, second.state, effects(engine)) == ("crash", "done", ["segfault 2"])
     assert "exit code -11" in first.error
+
+
+def test_a_log_filter_that_raises_in_the_worker_stops_neither_it_nor_the_child(make_pool, engine, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "deadpool")
+    pool = make_pool(Isolated())
+    id = pool.submit(Isolated, "raise")
+    monkeypatch.setattr(logging.getLogger("deadpool"), "filters", [lambda record: record.request_id])
+    pool.drain()
+    assert pool.get(Isolated, id).error.startswith("Unpicklable: from the child")
+
+
+@pytest.mark.parametrize("kind", ["sqlite"], indirect=True)
+def test_a_child_that_is_too_slow_to_start_is_not_said_to_have_died_by_itself(make_pool, monkeypatch):
+    monkeypatch.setattr("deadpool.executor.runners.process.STARTUP_LIMIT", 0.01)
+    pool = make_pool(Isolated())
+    id = pool.submit(Isolated, "a")
+    pool.drain()
+    assert "had not loaded the job after 0.01 s" in pool.get(Isolated, id).error
 
 
 def test_children_do_not_outlive_a_killed_worker(make_pool, engine, processes):

@@ -119,7 +119,8 @@ class Child:
 
     def _receive(self, limit: float | None) -> Any:
         while isinstance(message := self._next_message(limit), process_logs.Logged):
-            message.handle()
+            with suppress(Exception):  # A filter or a handler that raises is no reason to kill the job.
+                message.handle()
         return message
 
     def _next_message(self, limit: float | None) -> Any:
@@ -127,8 +128,10 @@ class Child:
         waited = 0.0
         while not self._pipe.poll(0.1):
             waited += 0.1
-            if self._process is None or not self._process.is_alive() or waited > (limit or waited):
+            if self._process is None or not self._process.is_alive():
                 raise EOFError
+            if limit and waited > limit:
+                raise WorkerLost(f"it was killed, since it had not loaded the job after {limit:g} s")
         return self._pipe.recv()
 
     def _kill(self) -> None:
