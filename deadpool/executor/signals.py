@@ -32,16 +32,19 @@ def handled_by(handler: Callable[..., None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    _replaced.update({name: signal.signal(name, handler) or signal.SIG_DFL for name in STOP_SIGNALS})
+    is_nested = bool(_replaced)  # As when one pool's `ready` drains another.
+    earlier: dict[int, Any] = {name: signal.signal(name, handler) or signal.SIG_DFL for name in STOP_SIGNALS}
+    replaced = earlier if is_nested else _replaced
+    replaced.update(earlier)
     try:
         yield
     finally:
-        _restore()
+        _restore(replaced)
 
 
-def _restore() -> None:
-    while _replaced:
-        signal.signal(*_replaced.popitem())
+def _restore(handlers: dict[int, Any]) -> None:
+    while handlers:
+        signal.signal(*handlers.popitem())
 
 
 def _before_fork() -> None:
@@ -55,5 +58,5 @@ def _after_fork() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restore)
+    os.register_at_fork(after_in_child=lambda: _restore(_replaced))
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -1,6 +1,7 @@
 """Starting and stopping a worker."""
 
 import asyncio
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -205,3 +206,10 @@ def test_the_core_runs_without_fork_or_posix_signals(tmp_path):
         """,
         tmp_path,
     )
+
+
+@pytest.mark.parametrize("kind", ["sqlite"], indirect=True)
+def test_a_drain_inside_another_leaves_the_applications_signal_handlers_as_they_were(make_pool):
+    before, inner = signal.getsignal(signal.SIGTERM), make_pool()
+    make_pool(ready=lambda: inner.drain() or True).drain()
+    assert signal.getsignal(signal.SIGTERM) == before
