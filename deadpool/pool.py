@@ -228,6 +228,7 @@ class Deadpool:
         """Cancel a pending row, or a running one on any worker, which from now on cannot commit.
 
         If its attempt has locked the row, this waits until the worker has stopped it, and refuses if it commits first.
+        In a job with streams it also cancels a failed row, which lets that stream go on.
         With `scheduled_for`, it only dismisses that failed or skipped instant of a recurring row.
         """
         admin, queue = self._store.admin, self._queue(job)

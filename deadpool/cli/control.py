@@ -51,7 +51,7 @@ def retry(
 
 
 def cancel(job: JobName, ids: RowIds, scheduled_for: Instant = None, app: App = None) -> None:
-    """Cancel pending or running rows, or dismiss an instant of a recurring row."""
+    """Cancel pending or running rows, or a stream's failed rows, or dismiss an instant of a recurring row."""
     pool = load(app)
     spec = PoolAccess(pool).spec(job)
     instant = read_instant(scheduled_for, spec)

@@ -57,7 +57,7 @@ def _named(wall: datetime, zone: tzinfo, name: str) -> datetime:
             return reading
     raise Refused(
         f"{name} is not the job's zone, which at {wall} is {readings[0].tzname()}; "
-        f"leave it out, or write an offset, as in {readings[0].isoformat()}"
+        f"leave it out to mean {readings[0].tzname()}, or write {name}'s offset from UTC in its place, such as +05:30"
     )
 
 

@@ -91,6 +91,7 @@ def test_times_are_read_in_the_jobs_zone_unless_they_have_an_offset(call, pool):
         ("2026-03-29 02:30", "does not exist in Europe/Amsterdam"),
         ("2026-10-25 02:30", "occurs twice in Europe/Amsterdam"),
         ("2026-07-01 07:00 CST", "CST is not the job's zone"),
+        ("2026-07-01 07:00 IST", "leave it out to mean CEST, or write IST's offset"),
         ("2026-02-30", "is not a time"),
         ("2026-01-02+01:00", "not an ISO 8601 time"),
         ("", "not an ISO 8601 time"),

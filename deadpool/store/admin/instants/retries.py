@@ -97,7 +97,7 @@ def _record_of_only(records: RowRecords, instant: datetime, schedule: Schedule |
     transaction, queue, id = records.transaction, records.queue, records.id
     instants, name = transaction.tables.instants, queue.spec.name
     if (record := records.covering(instant)) is None:
-        advice = "occurrences(job, state=...) lists those that there are"
+        advice = "list the job's failed or skipped rows to see their exact times"
         raise NotFound(f"{name} {id} has no failed or skipped instant at {instant}; {advice}")
     if record.missed_until is None or record.missed == 1:
         return record
