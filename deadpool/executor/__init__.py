@@ -1,1 +1,1 @@
-"""Enforces what jobs declare. Holds no policy and no SQL."""
+"""Enforces what jobs declare. It holds no SQL, and decides nothing that a job could."""

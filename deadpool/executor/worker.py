@@ -109,7 +109,7 @@ class Worker:
     def unpark_streams(self) -> None:
         """At a stop: let other workers go on with the streams whose rows have ended since the last claim."""
         for queue in self._queues:
-            with suppress(Exception):  # Their sweeps will, only later.
+            with suppress(Exception):  # If this fails, another worker's periodic sweep unparks them.
                 if queue.streams:
                     queue.streams.unpark_ended()
 

@@ -14,7 +14,7 @@ class Uncommitted:
     """The claims whose changes wait to be written. Any thread may call it; each change is one atomic operation."""
 
     def __init__(self, hurry: Callable[[], None], *, has_one_place: bool) -> None:
-        """A runner has more threads than places. With one place, the threads that take turns in it count as one."""
+        """With `threads=1`, attempts may still run on different threads, so each waits for all earlier changes."""
         self._hurry, self._has_one_place = hurry, has_one_place
         self._waiting: dict[Claim, tuple[int, Queue]] = {}
         self._in_trouble: set[Claim] = set()

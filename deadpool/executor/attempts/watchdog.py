@@ -70,7 +70,7 @@ class Watchdog:
         error, claim = type(stop.error)(f"{stop.error}; {what} did not stop and was abandoned"), attempt.claims[0]
         if runner.abandon(attempt, Stop(stop.reason, error)):
             logs.write(level, "%s %s: %s; %s", claim.job, claim.id, error, fix, fields=logs.fields_of(claim))
-            # These two show it to other processes, on its row and in health.
+            # For other processes, the renewer writes the error to the row, and the heartbeat publishes it to health.
             self._renewer.renew_all_now()
             self._heartbeat.wakeup.set()
 

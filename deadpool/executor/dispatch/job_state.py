@@ -1,4 +1,4 @@
-"""What the dispatcher knows of each job. Only the dispatcher's thread reads or writes it."""
+"""What the dispatcher knows of each job. Only its thread writes this, though a claim uses `upkeep` and `line`."""
 
 from datetime import datetime
 

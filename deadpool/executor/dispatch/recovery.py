@@ -95,4 +95,4 @@ class Recovery:
         spent = f"its worker died, and its {job.spec.recoveries} recoveries are spent"
         error = WorkerLost(f"its table refuses to have it pending again: {refusal}" if refusal else spent)
         attempt = self._tracker.failure_hooks(job.queue, claim, Stop(WORKER_LOST, error), self._clock.monotonic())
-        self._runners.for_failure_hooks(job.spec).add_follow_up(attempt)
+        self._runners.for_follow_up(job.spec).add_follow_up(attempt)

@@ -26,7 +26,7 @@ class TablePolls:
         self._together_began_at = 0.0
         self._passed_over: set[Activity] = set()
         self.number = 0
-        """That of the latest poll."""
+        """The latest poll's sequence number."""
         self._answered = dict.fromkeys(self._activity_of, 0)
 
     def all_answered(self, number: int) -> bool:
@@ -42,7 +42,7 @@ class TablePolls:
     def poll(self, on_polled: OnPolled, suspects: set[QueueTable]) -> None:
         """Begin a poll. `on_polled` hears of each table, at once or when a slow call is collected.
 
-        Only a table that is read by itself can be found locked, so the `suspects` are.
+        A lock is detected only when a table is polled alone, so the `suspects` are polled alone.
         """
         self._apart |= suspects
         self.number += 1

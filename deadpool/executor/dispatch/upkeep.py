@@ -16,7 +16,7 @@ class Upkeep:
     def __init__(self, queue: Queue, clock: Clock, tracker: AttemptTracker, poll_seconds: float) -> None:
         self._queue, self._clock, self._tracker, self._poll = queue, clock, tracker, poll_seconds
         self.has_had_reruns = False
-        """It stays true, so that each later claim first lets its rows absorb the requests that no poll has seen."""
+        """Set when a poll first sees a request. Every later claim applies requests first, even those that are newer."""
         self.sweeps_all = False
         self._sweep_after: Any = None
         self._sweep_at = -math.inf

@@ -115,7 +115,7 @@ class Prober:
             if self._store.clock.monotonic() >= route.failed_at + route.pause:
                 self._probe(route)
         for attempt in self._tracker.pop_deferred():
-            self._runners.for_failure_hooks(attempt.spec).add_follow_up(attempt)
+            self._runners.for_follow_up(attempt.spec).add_follow_up(attempt)
         return self.until_next_step()
 
     def until_next_step(self) -> float:

@@ -116,7 +116,7 @@ class Runner(ABC):
 
     @property
     def needs_reserve(self) -> bool:
-        """Whether there is other work. A scheduled job's submitted and backfilled runs are, while one has a place."""
+        """Whether scheduled runs could be crowded out: by other jobs, or by submitted or backfilled runs."""
         if not self.reserve.size:
             return False
         return self.has_unscheduled_jobs or not all(each.is_scheduled_run for each in self.places.holders.copy())
@@ -306,8 +306,8 @@ class Runners(NamedTuple):
         """An isolated job's attempt takes a thread, which waits for the child."""
         return self.tasks if spec.is_async and spec.isolation == "thread" else self.threads
 
-    def for_failure_hooks(self, spec: Spec) -> Runner:
-        """Hooks that follow a stop run in the worker even for an isolated job, whose child may be what is broken."""
+    def for_follow_up(self, spec: Spec) -> Runner:
+        """Failure hooks and commits run in the worker even for an isolated job, whose child may be what is broken."""
         return self.tasks if spec.is_async else self.threads
 
     def release_waiting(self) -> None:
