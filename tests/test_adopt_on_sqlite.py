@@ -123,6 +123,20 @@ def test_a_table_in_an_attached_database_keeps_its_rowids_and_its_trigger(connec
         assert read(connection, f"SELECT {key}, job_state FROM mail.letters") == before
 
 
+def test_a_temporary_trigger_neither_fires_nor_is_lost(connect):
+    script = """
+    CREATE TABLE letters (id INTEGER PRIMARY KEY);
+    CREATE TABLE audit (letter INTEGER);
+    INSERT INTO letters VALUES (1), (2);
+    CREATE TEMP TRIGGER noted AFTER DELETE ON letters BEGIN INSERT INTO audit VALUES (old.id); END;
+    """
+    with connect(script) as connection:
+        adopted(connection, "letters")
+        connection.exec_driver_sql("DELETE FROM letters WHERE id = 2")
+        assert read(connection, "SELECT letter FROM audit") == [(2,)]
+        assert read(connection, "SELECT name FROM temp.sqlite_master") == [("noted",)]
+
+
 def test_a_migration_that_only_prints_its_sql_is_refused():
     context = MigrationContext.configure(dialect_name="sqlite", opts={"as_sql": True})
     with pytest.raises(ValueError, match="without --sql"):

@@ -25,15 +25,15 @@ def rows_set_aside(connection: Connection, name: str, schema: str | None, state:
     table = _Table(connection, name, schema or "main")
     with _foreign_keys_off(table), _savepoint(connection):
         columns, triggers = ", ".join(table.stored_columns()), table.triggers()
-        for trigger in triggers:
-            connection.exec_driver_sql(f"DROP TRIGGER {table.schema}.{table.quote(trigger)}")
+        for home, trigger, _ in triggers:
+            connection.exec_driver_sql(f"DROP TRIGGER {home}.{table.quote(trigger)}")
         connection.exec_driver_sql(f"CREATE TABLE {_COPY} AS SELECT {columns} FROM {table}")
         connection.exec_driver_sql(f"DELETE FROM {table}")
         yield
         connection.exec_driver_sql(f"INSERT INTO {table} ({columns}, job_state) SELECT *, ? FROM {_COPY}", (state,))
         connection.exec_driver_sql(f"DROP TABLE {_COPY}")
-        for sql in triggers.values():  # SQLite stores each with these very words, and without its schema.
-            connection.exec_driver_sql(sql.replace("CREATE TRIGGER ", f"CREATE TRIGGER {table.schema}.", 1))
+        for home, _, sql in triggers:  # SQLite stores each with these very words, and without its schema.
+            connection.exec_driver_sql(sql.replace("CREATE TRIGGER ", f"CREATE TRIGGER {home}.", 1))
 
 
 class _Table:
@@ -53,10 +53,14 @@ class _Table:
         columns = self._read("SELECT name FROM pragma_table_info(:table, :schema)")
         return [*(["_rowid_"] if has_rowid else []), *(self.quote(name) for (name,) in columns)]
 
-    def triggers(self) -> dict[str, str]:
-        """The SQL of each by its name, oldest first, since the order of creation decides the order of firing."""
+    def triggers(self) -> list[tuple[str, str, str]]:
+        """The schema, name and SQL of each, oldest first, since the order of creation decides the order of firing."""
         ours = "type = 'trigger' AND tbl_name = :table COLLATE NOCASE"
-        return dict(self._read(f"SELECT name, sql FROM {self.schema}.sqlite_master WHERE {ours} ORDER BY rowid"))
+        return [
+            (home, name, sql)
+            for home in (self.schema, "temp")
+            for name, sql in self._read(f"SELECT name, sql FROM {home}.sqlite_master WHERE {ours} ORDER BY rowid")
+        ]
 
     def referrers(self) -> list[str]:
         """The tables that have a row whose foreign key points at this one."""
