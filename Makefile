@@ -27,7 +27,8 @@ soak: $(VENV)/dev.installed
 	$(BIN)/python -m tests.faults.soak sqlite --rows 10000 --faults 24
 	$(BIN)/python -m tests.faults.galera
 	DEADPOOL_TEST_EXAMPLES=300 DEADPOOL_TEST_STREAM_ROWS=20000 $(BIN)/python -m tests.faults.servers \
-		$(BIN)/python -m pytest -q --timeout 0 -k "in_any_order_of_steps or each_stream_in_order or each_instant_of_each_row"
+		$(BIN)/python -m pytest -q -n 2 --dist worksteal --timeout 0 \
+		-k "in_any_order_of_steps or each_stream_in_order or each_instant_of_each_row"
 
 bench: .venv-bench/bench.installed
 	.venv-bench/bin/python -m tests.benchmarks $(ARGS)
