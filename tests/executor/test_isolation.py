@@ -21,7 +21,7 @@ def journal(monkeypatch, tmp_path):
 
 
 def is_gone(pid):
-    return state_of(pid) in ("", "Z")
+    return state_of(pid) in ("dead", "zombie")
 
 
 def test_a_child_is_reused_commits_its_session_and_ends_with_the_pool(make_pool, engine, processes):

@@ -3,7 +3,8 @@
 import faulthandler
 import multiprocessing
 import os
-import subprocess
+
+import psutil
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
@@ -41,8 +42,11 @@ class Fork:
 
 
 def state_of(pid):
-    """The first letter of the state that ps shows, or "" if there is no such process."""
-    return subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()[:1]
+    """One of psutil's statuses. A process that no longer exists is dead."""
+    try:
+        return psutil.Process(int(pid)).status()
+    except psutil.NoSuchProcess:
+        return psutil.STATUS_DEAD
 
 
 def _run(function, arguments, outputs, variables):

@@ -71,7 +71,7 @@ class Processes:
                 database = sqlite3.connect(self.url.removeprefix("sqlite:///"), timeout=60)
                 stack.enter_context(closing(database)).execute("BEGIN IMMEDIATE")
             worker.send_signal(signal.SIGSTOP)
-            until(lambda: state_of(worker.pid) == "T")
+            until(lambda: state_of(worker.pid) == "stopped")
 
     def journal(self, kind):
         """What the jobs noted outside the database, in order."""
