@@ -71,6 +71,16 @@ def test_a_hold_shows_on_its_tenants_rows_and_resume_names_the_row_that_snoozed(
     assert "row 10 still waits" in note and "`retry Send 10` runs it now" in note
 
 
+def test_a_hold_that_has_run_out_does_not_show(call, customers, engine):
+    add(engine, Message, account=7)
+    call("pause", "Send", "--tenant", 7)
+    assert "hold on its tenant" in call("show", "Send", 10).ok
+    with engine.begin() as connection:  # As a Snooze leaves it, until a worker prunes it.
+        connection.exec_driver_sql("UPDATE deadpool_holds SET expires_at = '2020-01-01 00:00:00.000000'")
+    assert "hold on its tenant" not in call("show", "Send", 10).ok
+    assert "its tenant is held" not in call("list", "Send").ok
+
+
 def test_a_held_tenant_waits_until_it_is_resumed(call, customers):
     assert "no pending rows" in call("pause", "Send", "--tenant", 7).err
     assert "the tenant 7 is held" in call("retry", "Send", 1, 2).err
