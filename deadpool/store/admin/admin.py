@@ -87,7 +87,6 @@ class Admin:
 
     def held_tenants(self, queue: Queue) -> tuple[Any, ...]:
         self._schema.open()
-        self._database.read(Transaction.read_clock)  # Which says whose holds have ended.
         return self._database.read(lambda transaction: tenants.held(transaction, queue))
 
     def backfill(self, queue: Queue, instants: Sequence[datetime]) -> list[int]:

@@ -27,7 +27,7 @@ def next_up(transaction: Transaction, queue: Queue) -> NextUp | None:
     plan = transaction.execute(select(jobs.paused, jobs.next_at).where(jobs.name == queue.spec.name)).first()
     if plan and plan.paused:
         return None
-    transaction.read_clock()  # Which says whose holds have ended.
+    transaction.read_clock()  # A hold's end is compared with this time.
     coming = _first_rows(transaction, queue)
     if plan and plan.next_at:
         coming.append(NextUp(plan.next_at, "run"))

@@ -118,6 +118,7 @@ class Schema:
             if database.owns_engine:  # Only now: a database that we refuse is left untouched.
                 database.read(lambda transaction: transaction.dialect.after_migrate(transaction.connection))
             database.locate_tables()
+            database.read(Transaction.read_clock)  # Until its first reading, the store's clock is in 1970.
         except DBAPIError as error:
             raise SetupError(f"cannot use the database {database}: {' '.join(str(error.orig).split())}") from error
         self._current = True
